@@ -1,0 +1,102 @@
+"""Cells as text: one spelling for each value, whatever dtype its column happens to have."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+GAP_MARKERS = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "\\n"})
+# These can be real categories, so they are gaps only among numbers and dates.
+MEASUREMENT_GAP_MARKERS = GAP_MARKERS | {
+    *("none", "nil", "missing", "unknown", "n.a.", "-", "--", "---", "–", "—", ".", ".."),
+    *("#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),
+}
+
+REAL_TYPES = (int, float, Decimal, np.integer, np.floating)
+
+_WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)[.,]0{1,2}")
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
+
+
+def tidy(text: str) -> str:
+    """Text without stray spaces and invisible marks, and with accents composed."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
+    return " ".join(text.split())
+
+
+def fold(text: str) -> str:
+    """The form in which names and values are compared: tidy, and without case."""
+    return tidy(text).casefold()
+
+
+def level_key(text: str) -> str:
+    """The form in which categories are compared: folded, and with "1.0" the same as "1"."""
+    key = fold(text)
+    whole = _WHOLE_WITH_DECIMALS.fullmatch(key)
+    return whole[1] if whole else key
+
+
+def cell_text(value: Any) -> str:
+    """One cell as text; a gap is empty."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, np.timedelta64):
+        value = pd.Timedelta(value)
+    if pd.api.types.is_scalar(value) and pd.isna(value):
+        return ""
+    if isinstance(value, float | np.floating) and float(value).is_integer() and abs(float(value)) < 1e18:
+        return str(int(value))
+    return str(value)
+
+
+def distinct_texts(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Each row's index into a list of the column's texts, so that slow work runs once per value."""
+    array = column.array
+    if len(array) <= 8:
+        return np.arange(len(array)), [cell_text(value) for value in array]
+    if column.dtype.kind == "O" and not isinstance(column.dtype, pd.StringDtype | pd.CategoricalDtype):
+        # Objects may be unhashable, and True hashes as 1.
+        array = np.array([cell_text(value) for value in array.tolist()], dtype=object)
+    index, values = pd.factorize(array)
+    texts = [cell_text(value) for value in (values if column.dtype.kind == "f" else values.tolist())]
+    return np.where(index < 0, len(texts), index), [*texts, ""]
+
+
+def arrow_text(column: pd.Series) -> pa.Array:
+    """The column as Arrow text for the number parser. Real numbers are spelled beyond all doubt."""
+    if isinstance(column.dtype, pd.StringDtype):
+        text = pa.array(column.array)
+        return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+    return pa.array([_exact_text(value) for value in column.tolist()], pa.large_string())
+
+
+def _exact_text(value: Any) -> str:
+    text = cell_text(value)
+    return text + "e0" if "." in text and "e" not in text.lower() and isinstance(value, REAL_TYPES) else text
+
+
+def spread_rows(n_rows: int, limit: int) -> np.ndarray | slice:
+    """At most `limit` rows from all over a table, in order, and the same ones each time."""
+    if n_rows <= limit:
+        return slice(None)
+    return np.sort(np.random.default_rng(0).choice(n_rows, limit, replace=False))
+
+
+def quoted(values: Iterable[object], limit: int = 5) -> str:
+    """A few values for a message, with control characters escaped."""
+    texts = [str(value) for value in values]
+    shown = ", ".join(repr(text if len(text) <= 60 else text[:57] + "...") for text in texts[:limit])
+    return shown if len(texts) <= limit else f"{shown} and {len(texts) - limit:,} more"
+
+
+def counted(count: int, noun: str) -> str:
+    """A count with its noun: "1 gap", "2 gaps"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,35 @@
+"""A table as arrays for a network."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+GAP_CODE = 0
+RARE_CODE = 1
+FIRST_LEVEL_CODE = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """Scaled numbers and category codes, with counts by column name of what was odd about the rows.
+
+    Attributes:
+        numbers: float32 [rows, p]; NaN is a gap and all else is finite.
+        codes: int32 [rows, c]; 0 is a gap, 1 a rare or unseen level, 2 and up the levels by falling count.
+        unseen: cells whose category the schema does not hold, being new or too rare in training.
+        far_out: cells further outside the training range than that range is wide. They are clipped there.
+        unreadable: cells of a number or date column that were neither, and became gaps.
+    """
+
+    numbers: np.ndarray
+    codes: np.ndarray
+    unseen: dict[str, int] = field(default_factory=dict)
+    far_out: dict[str, int] = field(default_factory=dict)
+    unreadable: dict[str, int] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: np.ndarray | slice | list[int]) -> "Features":
+        """Some of the rows, without the counts."""
+        return Features(self.numbers[rows], self.codes[rows])

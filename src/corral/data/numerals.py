@@ -1,0 +1,135 @@
+"""Numbers written as text: decimal commas, thousands separators, currency and per cent."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from corral.data.cells import arrow_text, level_key
+from corral.data.spelling import Parsed, Spelling
+from corral.errors import CorralError
+
+TRUTH_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+
+_WORDS = TRUTH_WORDS | {"inf": np.inf, "infinity": np.inf, "-inf": -np.inf, "-infinity": -np.inf}
+_SPACE = r"\s\x{a0}\x{202f}\x{2009}\x{200b}\x{feff}"
+_DECORATION = rf"[{_SPACE}\p{{Sc}}%]"
+_EITHER_WAY = r"^[^\d.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,]*$"
+
+
+def _pattern(mark: str, exponent: str = r"([eE][-+]?\d+)?") -> str:
+    separator = rf"[{',' if mark == '.' else '.'}'’{_SPACE}]"
+    grouped = rf"[1-9]\d{{0,2}}({separator}\d{{3}})+|[1-9]\d?({separator}\d\d)+{separator}\d{{3}}"
+    digits = rf"((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+){exponent}"
+    pad = f"{_DECORATION}*"
+    return rf"^'?{pad}([-+−]?{pad}{digits}|\({pad}{digits}{pad}\)|{digits}-){pad}$"
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    """Whether a dtype holds numbers or booleans, nullable or not."""
+    return dtype.kind in "iufb"
+
+
+def read_numbers(column: pd.Series, spelling: Spelling) -> Parsed:
+    """Read each cell on its own. `spelling.decimal` decides only those, like 1,234, that read either way."""
+    if is_numeric(column.dtype):
+        values = column.to_numpy(np.float64, na_value=np.nan)
+        return Parsed(spelling.blank_markers(values), np.zeros(len(values), bool))
+    text = arrow_text(column)
+    mark = spelling.decimal or "."
+    plain = _cast_plain(text, mark, spelling)
+    if plain is not None:
+        return Parsed(spelling.blank_markers(plain), np.zeros(len(plain), bool))
+    encoded = text.fill_null("").dictionary_encode()
+    values, unreadable = _read_decorated(encoded.dictionary, mark, spelling)
+    index = encoded.indices.to_numpy()
+    return Parsed(spelling.blank_markers(values)[index], unreadable[index])
+
+
+def _cast_plain(text: pa.Array, mark: str, spelling: Spelling) -> np.ndarray | None:
+    """The fast path, for a column of bare numbers and the usual gaps."""
+    if mark == ",":
+        if pc.any(pc.match_substring(text, ".")).as_py():
+            return None
+        text = pc.replace_substring(text, ",", ".")
+    for markers in ((), ("", "?", "NA", "N/A", "null", "NULL", *spelling.na_values)):
+        if markers:
+            text = pc.if_else(pc.is_in(text, pa.array(markers, text.type)), pa.scalar(None, text.type), text)
+        try:
+            pc.cast(text[:256], pa.float64())  # a cast that fails throughout is slow
+            return pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
+        except pa.ArrowInvalid:
+            continue
+    return None
+
+
+def _read_decorated(text: pa.Array, mark: str, spelling: Spelling) -> Parsed:
+    values = np.full(len(text), np.nan)
+    pending = np.arange(len(text))
+    for decimal in (mark, "," if mark == "." else "."):
+        fits = _matches(text, _pattern(decimal))
+        if fits.any():
+            values[pending[fits]] = _strip_and_cast(text.filter(fits), decimal)
+        text, pending = text.filter(~fits), pending[~fits]
+    keys = [level_key(word) for word in text.to_pylist()]
+    values[pending] = [_WORDS.get(key, np.nan) for key in keys]
+    unreadable = np.zeros(len(values), bool)
+    unreadable[pending] = [key not in _WORDS and key not in spelling.measurement_gaps for key in keys]
+    return Parsed(values, unreadable)
+
+
+def _strip_and_cast(text: pa.Array, mark: str) -> np.ndarray:
+    bare = pc.utf8_trim(pc.replace_substring_regex(text, rf"[^\d{mark}eE+-]", ""), "+-")
+    values = pc.cast(pc.replace_substring(bare, ",", "."), pa.float64()).to_numpy()
+    sign = np.where(_matches(text, r"^\D*[-−(]|-\D*$"), -1, 1)
+    return sign * values / np.where(_matches(text, "%"), 100, 1)
+
+
+def _matches(text: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(text, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def decimal_shown(column: pd.Series) -> str | None:
+    """The decimal mark that the column's cells prove, if any do: 2,5 and 1.234.567 both prove a comma."""
+    text = arrow_text(column)
+    text = text.filter(_matches(text, r"\d[.,]|[.,]\d"))
+    if len(text) == 0:
+        return None
+    point, comma = (_matches(text, _pattern(mark, exponent="")) for mark in ".,")
+    for_point, for_comma = np.sum(point & ~comma), np.sum(comma & ~point)
+    # One slip among many cells that read either way is a typo, and proves nothing.
+    if for_point == for_comma or max(for_point, for_comma) < 0.02 * np.sum(point & comma):
+        return None
+    return "." if for_point > for_comma else ","
+
+
+def require_plain_decimals(column: pd.Series, doubted: str = ",") -> None:
+    """Refuse a column, its decimal mark unknown, in which a `doubted` mark may separate thousands."""
+    text = arrow_text(column)
+    doubtful = text.filter(_matches(text, _EITHER_WAY.replace("[.,]", f"[{doubted}]")))
+    if len(doubtful):
+        raise CorralError(
+            f"Column {str(column.name)!r} has {doubtful[0].as_py()!r}, and nothing in the table shows "
+            "whether that mark separates decimals or thousands. Pass --decimal . or --decimal , to say "
+            "which is the decimal mark."
+        )
+
+
+def has_leading_zeros(column: pd.Series) -> bool:
+    """Whether the column holds codes such as 00123, which are names and not amounts."""
+    text = arrow_text(column)
+    padded = pc.starts_with(pc.ascii_ltrim(text, " '"), "0")
+    return bool(_matches(text.filter(padded), r"^[ ']*0\d+ *$").any() and not _matches(text, "[.,]\\d").any())
+
+
+def is_mostly_readable(parsed: Parsed, column: pd.Series) -> bool:
+    """Whether the cells that did not parse are slips or markers, and not a sign of another kind of column."""
+    good = parsed.values[~np.isnan(parsed.values)]
+    n_bad = int(parsed.unreadable.sum())
+    if n_bad == 0 or len(good) < 3:
+        return n_bad == 0 and len(good) > 0
+    n_words = column[parsed.unreadable].astype(str).nunique()
+    if len(pd.unique(good)) > 20:
+        return n_bad <= 0.1 * (n_bad + len(good)) or n_words <= 2
+    # Among a few values, a word that recurs ("3+", "more") is one more category.
+    return n_bad == 1 or n_bad <= (0.2 if n_bad < 3 * n_words else 0.01) * len(good)
