@@ -1,1 +1,52 @@
-__all__: list[str] = []
+"""The kinds of regularizer, and the recipe and objective that run them. Needs only torch."""
+
+from corral.core.batch import Batch, Labels
+from corral.core.kinds import (
+    ActivationTransform,
+    Average,
+    BatchTransform,
+    LossTerm,
+    OnActivations,
+    OnWeights,
+    Projection,
+    TargetTransform,
+    Update,
+    WeightTransform,
+)
+from corral.core.losses import CrossEntropy, Loss
+from corral.core.members import Population, member_sum, per_member
+from corral.core.noise import Noise
+from corral.core.objective import Objective
+from corral.core.recipe import Recipe
+from corral.core.regularizer import Regularizer, State
+from corral.core.schedules import CosineSchedule, LinearSchedule, Schedule
+from corral.core.view import View
+
+__all__ = [
+    "ActivationTransform",
+    "Average",
+    "Batch",
+    "BatchTransform",
+    "CosineSchedule",
+    "CrossEntropy",
+    "Labels",
+    "LinearSchedule",
+    "Loss",
+    "LossTerm",
+    "Noise",
+    "Objective",
+    "OnActivations",
+    "OnWeights",
+    "Population",
+    "Projection",
+    "Recipe",
+    "Regularizer",
+    "Schedule",
+    "State",
+    "TargetTransform",
+    "Update",
+    "View",
+    "WeightTransform",
+    "member_sum",
+    "per_member",
+]

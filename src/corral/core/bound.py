@@ -1,0 +1,70 @@
+"""A regularizer bound to one model: its sites, its current strength and its random streams."""
+
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corral.core.network import Network
+from corral.core.noise import Noise
+from corral.core.recipe import Recipe
+from corral.core.selectors import WeightSite
+from corral.errors import CorralError
+
+
+class Bound:
+    """What the objective knows about one part of its recipe."""
+
+    def __init__(self, part: Any, name: str, network: Network) -> None:
+        if isinstance(part.strength, tuple) and len(part.strength) != network.members:
+            raise CorralError(
+                f"{part!r} has {len(part.strength)} strengths for {network.members} member(s). "
+                f"Give one for each member; for one per layer, use several instances with on=."
+            )
+        self.part, self.name, self.members = part, name, network.members
+        self.weight_sites: list[WeightSite] = part.weight_sites(network.layers, network.stacked)
+        self.activation_sites = part.activation_sites(network.layers)
+        self.state = part.initial_state(
+            {site: w.detach() for site, w in self.weights().items()}, self.members
+        )
+        self.scheduled = any(map(callable, part.member_strengths))
+        self.strength = torch.empty(0)
+        # Named by what it is rather than by position, so a part draws alike in any recipe.
+        self.stream = zlib.crc32(f"{type(part).__name__} {self.site_names()}".encode())
+
+    def site_names(self) -> list[str]:
+        return [site.name for site in self.weight_sites] + list(map(str, self.activation_sites))
+
+    def weights(self) -> dict[WeightSite, Tensor]:
+        """The selected weights, each ``[K, ...]``."""
+        return {site: site.with_members(site.parameter) for site in self.weight_sites}
+
+    def set_strength(self, step: int, like: Tensor) -> None:
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        values = torch.tensor(self.part.strengths_at(step), dtype=dtype, device=like.device)
+        self.strength = values.expand(self.members).contiguous()
+
+    def noise(self, seeds: Sequence[int] | None, *occasion: int) -> Noise:
+        """The same ``occasion`` gives the same draws, so replaying and resuming need no state."""
+        if seeds is not None:
+            seeds = [hash((seed, self.stream, *occasion)) % 2**63 for seed in seeds]
+        return Noise(self.strength.device, seeds)
+
+
+def bind(recipe: Recipe, network: Network) -> list[Bound]:
+    """Bind every part, so that a bad selector is refused even when off; keep those that act."""
+    names: Counter[str] = Counter()
+    streams: Counter[int] = Counter()
+    acting = []
+    for part in recipe:
+        name = type(part).__name__
+        names[name] += 1
+        bound = Bound(part, name if names[name] == 1 else f"{name}_{names[name]}", network)
+        streams[bound.stream] += 1
+        bound.stream += streams[bound.stream]
+        if not part.is_off:
+            acting.append(bound)
+    return acting

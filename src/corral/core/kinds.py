@@ -1,0 +1,150 @@
+"""The kinds of regularizer. Each has one method to write, over the leading member axis.
+
+Every method gets ``strength`` as a tensor ``[K]``; ``per_member`` shapes it to broadcast. A member
+whose strength is ``off`` must come out unchanged, with finite gradients.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
+
+from torch import Tensor, nn
+
+from corral.core.batch import Batch
+from corral.core.noise import Noise
+from corral.core.regularizer import Kind, Regularizer
+from corral.core.scoring import Score
+from corral.core.selectors import ActivationSite, Selector, WeightSite, select_activations, select_weights
+from corral.core.steps import Step
+from corral.errors import CorralError
+
+if TYPE_CHECKING:
+    from corral.core.view import View
+
+
+@dataclass(frozen=True)
+class OnWeights(Regularizer):
+    """Adds ``on=``, which selects weights. By default: all but biases and norm gains."""
+
+    on: Selector = field(default=None, kw_only=True)
+
+    def weight_sites(self, model: nn.Module, stacked: bool) -> list[WeightSite]:
+        return select_weights(model, self.on, stacked)
+
+
+@dataclass(frozen=True)
+class OnActivations(Regularizer):
+    """Adds ``on=``, which selects layers' outputs.
+
+    By default: the input of each ``nn.Linear`` that does not read the raw input.
+    """
+
+    on: Selector = field(default=None, kw_only=True)
+
+    def activation_sites(self, model: nn.Module) -> list[ActivationSite]:
+        if self.on is not None:
+            return select_activations(model, self.on, "output")
+        with_weights = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
+        if len(with_weights) < 2 or not any(isinstance(layer, nn.Linear) for layer in with_weights):
+            raise CorralError(
+                f"{self!r} acts before each hidden nn.Linear, but the model has none. "
+                f"Choose layers with on=, such as on=nn.ReLU."
+            )
+        return select_activations(model, nn.Linear, "input")
+
+
+class BatchTransform(Regularizer):
+    """Changes the inputs, and the labels with them, before the model sees them."""
+
+    kind = Kind.BATCH
+
+    def transform(self, batch: Batch, strength: Tensor, noise: Noise) -> Batch:
+        """A new batch; the caller's tensors stay as they are."""
+        raise NotImplementedError
+
+
+class WeightTransform(OnWeights):
+    """Runs the model at other weights, while gradients reach the real ones."""
+
+    kind = Kind.WEIGHTS
+
+    def perturb(self, weight: Tensor, strength: Tensor, noise: Noise) -> Tensor:
+        """The weight to run with, as a differentiable function of ``weight``."""
+        raise NotImplementedError
+
+
+class ActivationTransform(OnActivations):
+    """Changes values on their way through the model."""
+
+    kind = Kind.ACTIVATIONS
+
+    def apply(self, activation: Tensor, strength: Tensor, noise: Noise) -> Tensor:
+        """A new activation ``[K, B, ...]``."""
+        raise NotImplementedError
+
+
+class TargetTransform(Regularizer):
+    """Changes how far the labels are trusted."""
+
+    kind = Kind.TARGETS
+
+    def rescore(self, score: Score, strength: Tensor, noise: Noise) -> Score | None:
+        """The new score, or ``None`` for a task that it does not apply to."""
+        raise NotImplementedError
+
+
+class LossTerm(Regularizer):
+    """Adds to the loss. Mix in ``OnWeights`` or ``OnActivations`` to find those in the view."""
+
+    kind = Kind.LOSS_TERM
+
+    def term(self, view: "View", strength: Tensor) -> Tensor:
+        """``[K]``: what to add to each member's loss."""
+        raise NotImplementedError
+
+    @property
+    def replaces(self) -> float:
+        """The share of the data loss that the term stands in for, as an adversarial loss does."""
+        return 0.0
+
+    def advance(self, state: nn.Module, weights: dict[WeightSite, Tensor], strength: Tensor) -> None:
+        """Move the term's state on after an optimizer step."""
+
+
+class Update(OnWeights):
+    """Changes weights at each optimizer step, outside the gradient.
+
+    Attributes:
+        before_step: Act on the weights at which the gradient was taken, as AdamW's decay does.
+        needs_step_size: Read ``step.size``, which not every optimizer can give.
+    """
+
+    kind = Kind.UPDATE
+    before_step: ClassVar[bool] = False
+    needs_step_size: ClassVar[bool] = False
+
+    def update(self, weight: Tensor, strength: Tensor, step: Step) -> Tensor:
+        """The new weight, which may be ``weight`` changed in place."""
+        raise NotImplementedError
+
+
+class Projection(OnWeights):
+    """Moves weights back within a bound after each optimizer step."""
+
+    kind = Kind.PROJECTION
+    off = math.inf
+    allowed = "(0, inf]"
+
+    def project(self, weight: Tensor, strength: Tensor, site: WeightSite) -> Tensor:
+        """The nearest allowed weight, which may be ``weight`` changed in place."""
+        raise NotImplementedError
+
+
+class Average(Regularizer):
+    """Keeps a running mean of the model, which ``objective.averaged()`` swaps in."""
+
+    kind = Kind.AVERAGE
+
+    def share(self, strength: Tensor, steps: int) -> Tensor:
+        """``[K]``: the newest weights' share of the mean, once ``steps`` steps are done."""
+        raise NotImplementedError

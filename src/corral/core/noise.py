@@ -1,0 +1,80 @@
+"""Random draws over the member axis, from a separate stream for each member."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+_RATE_TOLERANCE = 0.005
+_INTEGER_WIDTHS = ((torch.int8, 8), (torch.int16, 16), (torch.int32, 32))
+
+
+class Noise:
+    """What a regularizer draws from. Shapes include the member axis.
+
+    With ``seeds``, a member's draws do not depend on who else is in the population. Without them
+    they come from torch's default generator, as those of ``nn.Dropout`` do.
+    """
+
+    def __init__(self, device: torch.device, seeds: Sequence[int] | None = None) -> None:
+        self.device, self.seeds = device, seeds
+
+    @cached_property
+    def _generators(self) -> list[torch.Generator | None]:
+        return [torch.Generator(self.device).manual_seed(seed) for seed in self.seeds or ()]
+
+    def fill(self, shape: Sequence[int], dtype: torch.dtype, sampler: Callable[..., object]) -> Tensor:
+        """A new tensor, filled in place by ``sampler(tensor, generator=...)``."""
+        values = torch.empty(shape, dtype=dtype, device=self.device)
+        if self.seeds is None:
+            sampler(values)
+        else:
+            for row, generator in zip(values, self._generators, strict=True):
+                sampler(row, generator=generator)
+        return values
+
+    def normal(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """Draws from N(0, 1)."""
+        return self.fill(shape, dtype, Tensor.normal_)
+
+    def uniform(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """Draws from [0, 1)."""
+        return self.fill(shape, dtype, Tensor.uniform_)
+
+    def permutation(self, members: int, length: int) -> Tensor:
+        """``[members, length]``: a shuffle of ``range(length)`` for each member."""
+        return self.uniform((members, length)).argsort(1)
+
+    def symmetric_beta(self, concentration: Tensor) -> Tensor:
+        """``[K]``: the larger of λ and 1 − λ for λ ~ Beta(α, α), which is 1 where α is 0."""
+        boosted = (concentration[:, None] + 1).expand(-1, 2)
+        generators = self._generators or [None] * len(boosted)
+        gammas = [torch._standard_gamma(*pair) for pair in zip(boosted, generators, strict=True)]
+        # Gamma(α) is Gamma(α + 1) · U^(1/α); in logarithms a small α does not underflow.
+        logs = torch.stack(gammas).log() + torch.log1p(-self.uniform(boosted.shape)) / concentration[:, None]
+        return (logs[:, 0] - logs[:, 1]).abs().sigmoid().where(concentration > 0, 1.0)
+
+    def keep_mask(self, shape: Sequence[int], drop: Tensor, dtype: torch.dtype) -> Tensor:
+        """Zeros with probability ``drop`` (``[K]``) and ones otherwise."""
+        if self.device.type != "cpu" or torch.compiler.is_compiling():
+            return (self.uniform(shape) >= drop.view(-1, *[1] * (len(shape) - 1))).to(dtype)
+        keep = torch.empty(shape, dtype=torch.int8)
+        generators = self._generators or [None] * len(keep)
+        for row, rate, generator in zip(keep.view(len(keep), -1), drop.tolist(), generators, strict=True):
+            _fill_keep_mask(row, rate, generator)
+        return keep.to(dtype)
+
+
+def _fill_keep_mask(keep: Tensor, drop: float, generator: torch.Generator | None) -> None:
+    """Random bits are most of a mask's cost on a CPU, so spend the fewest that realise the rate."""
+    if drop == 0:
+        keep.fill_(1)
+        return
+    for integer, bits in _INTEGER_WIDTHS:  # noqa: B007
+        dropped = round(drop * 2**bits)
+        if abs(dropped / 2**bits - drop) <= _RATE_TOLERANCE * min(drop, 1 - drop):
+            break
+    words = torch.empty(-(-len(keep) * bits // 64), dtype=torch.int64)
+    draws = words.random_(-(2**63), None, generator=generator).view(integer)[: len(keep)]
+    torch.ge(draws, min(dropped, 2**bits - 1) - 2 ** (bits - 1), out=keep)

@@ -1,0 +1,125 @@
+"""What every regularizer has: a strength, the value that switches it off, and a place in the order."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from enum import IntEnum, auto
+from numbers import Real
+from typing import Any, ClassVar, Self, TypeAlias
+
+from torch import Tensor, nn
+
+from corral.core.printing import PrintsAsCode
+from corral.core.schedules import Schedule
+from corral.core.selectors import ActivationSite, WeightSite
+from corral.errors import CorralError
+
+MemberStrength: TypeAlias = float | Callable[[int], float]
+Strength: TypeAlias = MemberStrength | Sequence[MemberStrength]
+
+
+class Kind(IntEnum):
+    """When a regularizer acts. Kinds run in this order, whatever the order of the recipe."""
+
+    BATCH = auto()
+    WEIGHTS = auto()
+    ACTIVATIONS = auto()
+    TARGETS = auto()
+    LOSS_TERM = auto()
+    UPDATE = auto()
+    PROJECTION = auto()
+    AVERAGE = auto()
+
+
+@dataclass(frozen=True)
+class Regularizer(PrintsAsCode):
+    """A frozen description that takes values and returns values. Subclass one of the kinds.
+
+    Attributes:
+        strength: A number, a schedule, or one of these for each member of a population.
+        off: The strength at which the regularizer does nothing.
+        allowed: The strengths that it accepts, as an interval such as ``"[0, 1)"``.
+        rank: Its place within its kind, lowest first.
+    """
+
+    strength: Strength
+
+    kind: ClassVar[Kind]
+    off: ClassVar[float] = 0.0
+    allowed: ClassVar[str] = "[0, inf)"
+    rank: ClassVar[int] = 50
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if isinstance(value := getattr(self, field.name), list):
+                object.__setattr__(self, field.name, tuple(value))
+        object.__setattr__(self, "strength", self._read_strength(self.strength))
+        self.check()
+
+    def check(self) -> None:
+        """Refuse bad arguments other than the strength."""
+
+    def weight_sites(self, model: nn.Module, stacked: bool) -> list[WeightSite]:
+        """The weights that it reads or changes."""
+        return []
+
+    def activation_sites(self, model: nn.Module) -> list[ActivationSite]:
+        """The activations that it reads or changes."""
+        return []
+
+    def initial_state(self, weights: dict[WeightSite, Tensor], members: int) -> nn.Module | None:
+        """What it keeps between steps, if anything. The objective holds, moves and saves it."""
+        return None
+
+    @property
+    def member_strengths(self) -> tuple[MemberStrength, ...]:
+        """The strengths as a tuple: of one, if all members share it."""
+        return self.strength if isinstance(self.strength, tuple) else (self.strength,)
+
+    @property
+    def is_off(self) -> bool:
+        """Whether it does nothing to any member at any step."""
+        return all(strength == self.off for strength in self.member_strengths)
+
+    def at(self, strength: Strength) -> Self:
+        """The same regularizer with another strength."""
+        return replace(self, strength=strength)
+
+    def strengths_at(self, step: int) -> list[float]:
+        """``member_strengths`` with the schedules read at ``step``."""
+        return [
+            self._check_strength(each(step)) if callable(each) else each for each in self.member_strengths
+        ]
+
+    def _read_strength(self, strength: Any, nested: bool = False) -> Any:
+        if hasattr(strength, "tolist"):
+            strength = strength.tolist()
+        if isinstance(strength, tuple | list) and strength and not nested:
+            return tuple(self._read_strength(each, nested=True) for each in strength)
+        if isinstance(strength, Schedule):
+            self._check_strength(strength.start)
+            self._check_strength(strength.end)
+        if callable(strength) and not isinstance(strength, type | nn.Module):
+            return strength
+        return self._check_strength(strength)
+
+    def _check_strength(self, strength: Any) -> float:
+        low, high = map(float, self.allowed[1:-1].split(","))
+        value = float(strength) if isinstance(strength, Real) and not isinstance(strength, bool) else math.nan
+        above = value >= low if self.allowed[0] == "[" else value > low
+        below = value <= high if self.allowed[-1] == "]" else value < high
+        if not (above and below):
+            raise CorralError(
+                f"The strength of {type(self).__name__} must lie in {self.allowed}, but got {strength!r}. "
+                f"Give a number, a schedule, or one for each member; {self.off:g} switches it off."
+            )
+        return value
+
+
+class State(nn.Module):
+    """Named tensors that a regularizer keeps: ``State(anchor=weight.clone())``."""
+
+    def __init__(self, **buffers: Tensor) -> None:
+        super().__init__()
+        for name, values in buffers.items():
+            self.register_buffer(name, values)

@@ -1,0 +1,156 @@
+"""What ``on=`` means: which weights and which activations a regularizer acts on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Literal, TypeAlias
+
+from torch import Tensor, nn
+
+from corral.core.printing import as_code
+from corral.errors import CorralError
+
+_OneSelector: TypeAlias = type[nn.Module] | nn.Module | str
+Selector: TypeAlias = _OneSelector | Sequence[_OneSelector] | None
+Side: TypeAlias = Literal["input", "output"]
+
+_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+@dataclass(frozen=True)
+class WeightSite:
+    """One selected parameter. Its methods take values with the member axis, ``[K, ...]``."""
+
+    name: str
+    layer: nn.Module
+    attribute: str
+    stacked: bool
+
+    @property
+    def parameter(self) -> Tensor:
+        """The parameter as the model holds it; looked up anew, as loading may replace it."""
+        return getattr(self.layer, self.attribute)
+
+    def with_members(self, values: Tensor) -> Tensor:
+        """View a tensor shaped like the parameter as ``[K, ...]``."""
+        return values if self.stacked else values.unsqueeze(0)
+
+    def without_members(self, values: Tensor) -> Tensor:
+        """The inverse of ``with_members``."""
+        return values if self.stacked else values.squeeze(0)
+
+    @property
+    def exempt(self) -> bool:
+        """Biases, norm gains and other vectors are left alone unless they are asked for."""
+        is_vector = self.parameter.ndim - self.stacked < 2
+        return is_vector or isinstance(self.layer, _NORMS) or "bias" in self.attribute
+
+    def sum_per_unit(self, values: Tensor) -> Tensor:
+        """Sum over each unit's incoming weights. The result broadcasts against ``values``."""
+        return self._sum_per(values, first_axis=not self._inputs_first)
+
+    def sum_per_input(self, values: Tensor) -> Tensor:
+        """Sum over the weights that read each input feature. The result broadcasts likewise."""
+        return self._sum_per(values, first_axis=self._inputs_first)
+
+    @property
+    def _inputs_first(self) -> bool:
+        # Hugging Face's Conv1D is a Linear that stores the transpose.
+        return getattr(self.layer, "transposed", False) is True or type(self.layer).__name__ == "Conv1D"
+
+    def _sum_per(self, values: Tensor, first_axis: bool) -> Tensor:
+        if values.ndim < 3:
+            return values
+        if first_axis:
+            return values.sum(tuple(range(2, values.ndim)), keepdim=True)
+        # Along the second axis, each group of a convolution has channels of its own.
+        grouped = values.unflatten(1, (getattr(self.layer, "groups", 1), -1))
+        sums = grouped.sum((2, *range(4, grouped.ndim)), keepdim=True)
+        return sums.expand(-1, -1, grouped.shape[2], *sums.shape[3:]).flatten(1, 2)
+
+
+@dataclass(frozen=True, eq=False)
+class ActivationSite:
+    """The input or the output of one selected layer."""
+
+    name: str
+    layer: nn.Module
+    side: Side
+
+    def __str__(self) -> str:
+        return f"{self.side} of {self.name or 'the model'}"
+
+
+def select_weights(model: nn.Module, on: Selector, stacked: bool) -> list[WeightSite]:
+    """The trainable weights that ``on`` names, a tied one only once."""
+    sites = [
+        WeightSite(f"{path}.{attribute}".lstrip("."), layer, attribute, stacked)
+        for path, layer in model.named_modules(remove_duplicate=False)
+        for attribute, parameter in layer.named_parameters(recurse=False)
+        if parameter.requires_grad
+    ]
+    chosen: dict[int, WeightSite] = {}
+    for selector in _each(on):
+        if selector is None:
+            matches = [site for site in sites if not site.exempt]
+        else:
+            layers = {inner for layer in _match_layers(model, selector).values() for inner in layer.modules()}
+            named = [
+                site
+                for site in sites
+                if site.layer in layers or (isinstance(selector, str) and fnmatchcase(site.name, selector))
+            ]
+            matches = [site for site in named if not site.exempt] or named
+        if not matches:
+            raise _no_match(selector, "trainable weight", [site.name for site in sites])
+        for site in matches:
+            chosen.setdefault(id(site.parameter), site)
+    return list(chosen.values())
+
+
+def select_activations(model: nn.Module, on: Selector, side: Side) -> list[ActivationSite]:
+    """The inputs or outputs of the layers that ``on`` names."""
+    # Attention reads its output projection's weight without calling that layer.
+    uncalled = {layer.out_proj for layer in model.modules() if isinstance(layer, nn.MultiheadAttention)}
+    chosen: dict[Any, str] = {}
+    for selector in _each(on):
+        matches = {
+            layer: name for name, layer in _match_layers(model, selector).items() if layer not in uncalled
+        }
+        if not matches:
+            raise _no_match(
+                selector, "layer that is called", [name for name, _ in model.named_modules() if name]
+            )
+        chosen |= matches
+    return [ActivationSite(name, layer, side) for layer, name in chosen.items()]
+
+
+def name_modules(model: nn.Module, on: Selector) -> Selector:
+    """``on`` with each module of ``model`` replaced by its qualified name."""
+    names: dict[Any, Any] = {layer: name for name, layer in model.named_modules()}
+    if isinstance(on, tuple):
+        return tuple(names.get(item, item) for item in on)
+    return names.get(on, on) if isinstance(on, nn.Module) else on
+
+
+def _each(on: Any) -> Sequence[Any]:
+    return on if isinstance(on, tuple | list) and on else [on]
+
+
+def _match_layers(model: nn.Module, selector: object) -> dict[str, nn.Module]:
+    layers: list[tuple[str, Any]] = list(model.named_modules(remove_duplicate=False))
+    if isinstance(selector, type):
+        return {name: layer for name, layer in layers if isinstance(layer, selector)}
+    if isinstance(selector, nn.Module):
+        return {name: layer for name, layer in layers if layer is selector}
+    if isinstance(selector, str):
+        # The model itself has the empty name, which "*" should not match.
+        return {
+            name: layer for name, layer in layers if fnmatchcase(name, selector) and (name or not selector)
+        }
+    raise CorralError(f"on= takes a module type, a module, a glob or a tuple of these, but got {selector!r}.")
+
+
+def _no_match(selector: object, wanted: str, names: list[str]) -> CorralError:
+    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    return CorralError(f"on={as_code(selector)} matches no {wanted}. Choose from: {listed or 'nothing'}.")
