@@ -1,0 +1,29 @@
+"""Layers with a member axis, for the built-in populations."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from corral.core import Noise
+
+
+class StackedLinear(nn.Linear):
+    """One ``nn.Linear`` for each member, as a batched product: ``[K, B, in] -> [K, B, out]``."""
+
+    def __init__(
+        self, members: int, in_features: int, out_features: int, noise: Noise, gain: float = 1.0
+    ) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features = in_features, out_features
+        bound = gain * max(in_features, 1) ** -0.5
+        # Laid out as [in, out], the layout in which the gradient arrives, to save a copy at each step.
+        self.weight = nn.Parameter(_uniform(noise, (members, in_features, out_features), bound).mT)
+        self.bias = nn.Parameter(_uniform(noise, (members, out_features), bound))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias[:, None], input, self.weight.mT)
+
+
+def _uniform(noise: Noise, shape: Sequence[int], bound: float) -> Tensor:
+    return noise.uniform(shape).mul_(2).sub_(1).mul_(bound)

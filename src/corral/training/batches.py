@@ -1,0 +1,168 @@
+"""Users' data as streams of batches."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from corral.core.trees import Tree, map_tensors, tensors
+from corral.errors import CorralError
+
+Data = Any
+"""``(x, y)`` or ``(x, y, weight)`` as tensors, or a ``Dataset`` or ``DataLoader`` that yields them."""
+
+
+class Examples(NamedTuple):
+    x: Tree
+    y: Tree = None
+    weight: Tensor | None = None
+
+
+class Source:
+    """Data to train or to evaluate on.
+
+    Args:
+        members: The size of the population to feed, or ``None`` for an ordinary module.
+        labelled: If false, the data holds inputs only.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        batch_size: int,
+        device: torch.device,
+        members: int | None = None,
+        labelled: bool = True,
+    ) -> None:
+        if batch_size < 1:
+            raise CorralError(f"batch_size must be at least 1, but got {batch_size}.")
+        self.device, self.members, self.labelled, self.batch_size = device, members, labelled, batch_size
+        data = data.tensors if type(data) is TensorDataset else data
+        self.held: Examples | None = None
+        if not isinstance(data, Dataset | DataLoader):
+            self.held = map_tensors(lambda values: values.to(device), self._examples(data))
+            lengths = sorted({len(values) for values in tensors(self.held)})
+            if len(lengths) != 1 or not lengths[0]:
+                raise CorralError(
+                    f"Inputs and targets must be tensors of one non-zero length, but got {lengths}."
+                )
+            self.rows = lengths[0]
+        self.data = data
+
+    def steps_per_epoch(self) -> int:
+        if self.held is not None:
+            return math.ceil(self.rows / self.batch_size)
+        loader = self._loader(shuffle=False)
+        return sum(1 for _ in loader) if isinstance(loader.dataset, IterableDataset) else len(loader)
+
+    def once(self) -> Iterator[Examples]:
+        """Every example in order, the same for all members."""
+        if self.held is None:
+            return map(self._place, self._loader(shuffle=False))
+        starts = range(0, self.rows, self.batch_size)
+        return (self._for_members(take(self.held, slice(start, start + self.batch_size))) for start in starts)
+
+    def endless(self, seeds: Sequence[int], rows: Sequence[Tensor] | None = None) -> Iterator[Examples]:
+        """Shuffled batches. Of tensors, each member draws from its own ``rows`` in its own order."""
+        if self.held is None:
+            if rows is not None:
+                raise CorralError(
+                    "Rows for each member need the data as tensors, not as a Dataset or DataLoader."
+                )
+            return self._endless_loader()
+        rows = rows or [torch.arange(self.rows)] * len(seeds)
+        picks = shuffled_rows(rows, min(self.batch_size, self.rows), seeds, self.device)
+        return (take(self.held, pick if self.members else pick[0]) for pick in picks)
+
+    def _endless_loader(self) -> Iterator[Examples]:
+        loader = self._loader(shuffle=True)
+        while True:
+            batch = None
+            for batch in loader:
+                yield self._place(batch)
+            if batch is None:
+                raise CorralError(
+                    "The data gave no batch. It must be non-empty and able to start again each epoch."
+                )
+
+    def _loader(self, shuffle: bool) -> DataLoader[Any]:
+        if isinstance(self.data, DataLoader):
+            return self.data
+        shuffle &= not isinstance(self.data, IterableDataset)
+        # Batch norm cannot train on a last batch of one; another shuffle brings that example back.
+        lone = shuffle and len(self.data) > self.batch_size and len(self.data) % self.batch_size == 1
+        return DataLoader(self.data, self.batch_size, shuffle=shuffle, drop_last=lone)
+
+    def _place(self, batch: Any) -> Examples:
+        return self._for_members(map_tensors(lambda values: values.to(self.device), self._examples(batch)))
+
+    def _for_members(self, examples: Examples) -> Examples:
+        return examples if self.members is None else for_members(examples, self.members)
+
+    def _examples(self, item: Any) -> Examples:
+        if not self.labelled:
+            return Examples(item[0] if isinstance(item, tuple | list) and len(item) == 1 else item)
+        if (
+            not isinstance(item, tuple | list)
+            or len(item) not in (2, 3)
+            or next(tensors(item[:2]), None) is None
+        ):
+            raise CorralError(
+                f"data must be (x, y) or (x, y, weight) as tensors, or a Dataset or DataLoader that yields "
+                f"them, but got {type(item).__name__}. Convert arrays with torch.as_tensor."
+            )
+        return Examples(*item)
+
+
+def joined(first: Data, second: Data) -> Data:
+    """Two sets of data of one form, as one."""
+    if isinstance(first, DataLoader) and isinstance(second, DataLoader) and first.batch_size:
+        dataset = first.dataset + second.dataset
+        shuffle = not isinstance(dataset, IterableDataset)
+        keep = {
+            "collate_fn": first.collate_fn,
+            "drop_last": first.drop_last,
+            "num_workers": first.num_workers,
+        }
+        return DataLoader(dataset, first.batch_size, shuffle, **keep)  # type: ignore[arg-type]
+    if isinstance(first, Dataset) and isinstance(second, Dataset):
+        return first + second
+    if isinstance(first, tuple | list) and isinstance(second, tuple | list) and len(first) == len(second):
+        others = tensors(second)
+        return map_tensors(lambda values: torch.cat([values, next(others).to(values.device)]), first)
+    raise CorralError(
+        f"To train on both, data and valid must have one form, but got {type(first).__name__} and "
+        f"{type(second).__name__}. Pass both as tensors, as Datasets, or as DataLoaders with a batch_size."
+    )
+
+
+def take(tree: Tree, rows: Tensor | slice) -> Tree:
+    """The given rows of every tensor. Rows ``[K, B]`` give a batch with the member axis."""
+    if isinstance(rows, slice):
+        return map_tensors(lambda values: values[rows], tree)
+    flat = rows.flatten()
+    return map_tensors(lambda values: values.index_select(0, flat).view(*rows.shape, *values.shape[1:]), tree)
+
+
+def for_members(tree: Tree, members: int) -> Tree:
+    """The same batch for every member, without copying it."""
+    return map_tensors(lambda values: values.expand(members, *values.shape), tree)
+
+
+def shuffled_rows(
+    rows: Sequence[Tensor], batch_size: int, seeds: Sequence[int], device: torch.device
+) -> Iterable[Tensor]:
+    """Endless ``[K, batch_size]`` picks. Epochs run on into each other, so every batch is full."""
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    queues = [each[:0] for each in rows]
+    chunk = batch_size * math.ceil(max(map(len, rows)) / batch_size)
+    while True:
+        for k, (own, generator) in enumerate(zip(rows, generators, strict=True)):
+            epochs = math.ceil((chunk - len(queues[k])) / len(own))
+            shuffles = [own[torch.randperm(len(own), generator=generator)] for _ in range(epochs)]
+            queues[k] = torch.cat([queues[k], *shuffles])
+        yield from torch.stack([queue[:chunk] for queue in queues]).to(device).split(batch_size, dim=1)
+        queues = [queue[chunk:] for queue in queues]

@@ -1,0 +1,98 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+import corral
+
+FORMS = {
+    "tensors": lambda x, y: (x, y),
+    "dataset": lambda x, y: Subset(TensorDataset(x, y), range(len(x))),
+    "loader": lambda x, y: DataLoader(TensorDataset(x, y), 16, shuffle=True),
+}
+
+
+def noisy(rows, seed):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(rows, 8, generator=generator)
+    return x, (x[:, 0] + torch.randn(rows, generator=generator) > 0).long()
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2))
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_the_model_returned_is_the_average_that_was_scored(form):
+    (x, y), recipe = noisy(50, 1), corral.Recipe(corral.EMA(0.8), corral.Dropout(0.1), corral.L2(1e-3))
+    run = corral.train(
+        network(), form(*noisy(64, 0)), valid=form(x, y), recipe=recipe, lr=0.02, batch_size=16
+    )
+    losses = [epoch["valid_loss"] for epoch in run.history]
+    assert len(losses) == run.best_epoch + 10 < 100
+    assert F.cross_entropy(run.model(x), y).item() == pytest.approx(min(losses), rel=1e-5)
+    assert not any(layer._forward_pre_hooks for layer in run.model.modules())
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize(("refit", "steps_per_best_epoch"), [("steps", 4), ("epochs", 6)])
+def test_retraining_is_a_fresh_run_on_all_rows(form, refit, steps_per_best_epoch):
+    data, valid = noisy(64, 0), noisy(32, 1)
+    run = corral.train(network(), form(*data), valid=form(*valid), refit=refit, lr=0.02, batch_size=16)
+    assert run.history[-1]["phase"] == "refit"
+    assert run.history[-1]["step"] == run.best_epoch * steps_per_best_epoch
+    if refit == "epochs" and form is FORMS["tensors"]:
+        everything = tuple(map(torch.cat, zip(data, valid, strict=True)))
+        fresh = corral.train(network(), everything, epochs=run.best_epoch, lr=0.02, batch_size=16)
+        torch.testing.assert_close(run.model.state_dict(), fresh.model.state_dict())
+
+
+def test_continuing_ends_when_validation_loss_first_reaches_the_old_training_loss():
+    (x, y), valid = noisy(64, 0), noisy(32, 1)
+    stopped = corral.train(network(), (x, y), valid=valid, lr=0.02, batch_size=16)
+    goal = F.cross_entropy(stopped.model(x), y).item()
+    run = corral.train(network(), (x, y), valid=valid, refit="continue", lr=0.02, batch_size=16)
+    *before, last = [epoch["valid_loss"] for epoch in run.history if epoch["phase"] == "refit"]
+    assert last <= goal < min(before, default=float("inf"))
+
+
+@pytest.mark.parametrize("form", ["tensors", "dataset"])
+@pytest.mark.parametrize("rows", [17, 5])
+def test_batch_norm_never_meets_a_batch_of_one(form, rows):
+    run = corral.train(network(), FORMS[form](*noisy(rows, 0)), epochs=2, batch_size=16)
+    assert len(run.history) == 2
+
+
+def test_a_seed_gives_one_result_and_leaves_the_global_state_alone():
+    def weights(seed):
+        model = nn.Sequential(network(), nn.Dropout(0.2))
+        before = torch.get_rng_state()
+        corral.train(model, noisy(40, 0), recipe=corral.Mixup(0.2), epochs=2, batch_size=8, seed=seed)
+        assert torch.equal(before, torch.get_rng_state())
+        return model[0][0].weight
+
+    assert torch.equal(weights(1), weights(1))
+    assert not torch.equal(weights(1), weights(2))
+
+
+def test_a_time_limit_cuts_the_run():
+    run = corral.train(network(), noisy(40, 0), epochs=10**5, time_limit=0.05)
+    assert 0 < run.history[-1]["step"] < 10**5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"data": (torch.zeros(4, 8), torch.zeros(3))}, r"length, but got \[3, 4\]"),
+        ({"data": torch.zeros(4, 8)}, r"\(x, y\)"),
+        ({"refit": "steps"}, "needs valid="),
+        ({"refit": "again"}, "must be one of"),
+        ({"lr": [0.1, 0.2]}, "population of 2"),
+        ({"lr": float("inf"), "epochs": 2}, "diverged"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises(corral.CorralError, match=message):
+        corral.train(network(), **{"data": noisy(8, 0)} | arguments)
