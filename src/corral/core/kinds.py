@@ -8,14 +8,16 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
+import torch
 from torch import Tensor, nn
 
-from corral.core.batch import Batch
+from corral.core.batch import Batch, Labels
 from corral.core.noise import Noise
 from corral.core.regularizer import Kind, Regularizer
 from corral.core.scoring import Score
 from corral.core.selectors import ActivationSite, Selector, WeightSite, select_activations, select_weights
 from corral.core.steps import Step
+from corral.core.trees import Tree, select, stack, tensors
 from corral.errors import CorralError
 
 if TYPE_CHECKING:
@@ -61,6 +63,19 @@ class BatchTransform(Regularizer):
     def transform(self, batch: Batch, strength: Tensor, noise: Noise) -> Batch:
         """A new batch; the caller's tensors stay as they are."""
         raise NotImplementedError
+
+    def apply(self, x: Tree, y: Tree = None, *, seed: int | None = None) -> Tree:
+        """Transform an ordinary batch outside an objective. Returns ``x``, or ``(x, y)`` if given both."""
+        if len(self.member_strengths) != 1:
+            raise CorralError(f"apply takes one strength, but got {self!r}. For a population use transform.")
+        like = next(tensors(x))
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        strength = torch.tensor(self.strengths_at(0), dtype=dtype, device=like.device)
+        batch = Batch(stack([x]), () if y is None else (Labels(stack([y])),))
+        batch = self.transform(batch, strength, Noise(like.device, None if seed is None else [seed]))
+        if len(batch.labels) > 1:
+            raise CorralError(f"{self!r} mixes losses rather than targets. Leave y out, or use an Objective.")
+        return select(batch.x if y is None else (batch.x, batch.labels[0].y), 0)
 
 
 class WeightTransform(OnWeights):

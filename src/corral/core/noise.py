@@ -1,10 +1,13 @@
 """Random draws over the member axis, from a separate stream for each member."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 import torch
 from torch import Tensor
+
+from corral.core.randomness import seeded_alone
 
 _RATE_TOLERANCE = 0.005
 _INTEGER_WIDTHS = ((torch.int8, 8), (torch.int16, 16), (torch.int32, 32))
@@ -33,6 +36,10 @@ class Noise:
             for row, generator in zip(values, self._generators, strict=True):
                 sampler(row, generator=generator)
         return values
+
+    def as_default(self, member: int) -> AbstractContextManager[None]:
+        """Make torch's default generators follow one member's stream, for code that draws from them."""
+        return nullcontext() if self.seeds is None else seeded_alone(self.seeds[member] ^ 1, self.device)
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         """Draws from N(0, 1)."""

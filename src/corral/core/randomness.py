@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from threading import RLock
 
 import torch
+
+_DEFAULT_GENERATORS = RLock()
 
 
 class RandomState:
@@ -40,4 +43,11 @@ def seeded(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
         if state.accelerator is not None:
             fresh = torch.Generator(device).manual_seed(seed).get_state()
             torch.get_device_module(device).set_rng_state(fresh, state.device)
+        yield
+
+
+@contextmanager
+def seeded_alone(seed: int, device: torch.device) -> Iterator[None]:
+    """``seeded`` for a short block, one thread at a time, since all threads share those generators."""
+    with _DEFAULT_GENERATORS, seeded(seed, device):
         yield

@@ -1,10 +1,9 @@
 """What every regularizer has: a strength, the value that switches it off, and a place in the order."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum, auto
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, ClassVar, Self, TypeAlias
 
 from torch import Tensor, nn
@@ -59,6 +58,20 @@ class Regularizer(PrintsAsCode):
     def check(self) -> None:
         """Refuse bad arguments other than the strength."""
 
+    def require_choice(self, name: str, choices: Sequence[Any]) -> None:
+        """Refuse a field that is none of ``choices``."""
+        if (value := getattr(self, name)) not in choices:
+            raise CorralError(f"{name} of {type(self).__name__} must be one of {choices}, but got {value!r}.")
+
+    def require_within(self, name: str, interval: str, whole: bool = False) -> None:
+        """Refuse a field that is not a number in ``interval``, such as ``"(0, 1]"``."""
+        value = getattr(self, name)
+        if not _lies_in(value, interval) or (whole and not isinstance(value, Integral)):
+            raise CorralError(
+                f"{name} of {type(self).__name__} must be a {'whole ' * whole}number in {interval}, "
+                f"but got {value!r}."
+            )
+
     def weight_sites(self, model: nn.Module, stacked: bool) -> list[WeightSite]:
         """The weights that it reads or changes."""
         return []
@@ -104,16 +117,20 @@ class Regularizer(PrintsAsCode):
         return self._check_strength(strength)
 
     def _check_strength(self, strength: Any) -> float:
-        low, high = map(float, self.allowed[1:-1].split(","))
-        value = float(strength) if isinstance(strength, Real) and not isinstance(strength, bool) else math.nan
-        above = value >= low if self.allowed[0] == "[" else value > low
-        below = value <= high if self.allowed[-1] == "]" else value < high
-        if not (above and below):
+        if not _lies_in(strength, self.allowed):
             raise CorralError(
                 f"The strength of {type(self).__name__} must lie in {self.allowed}, but got {strength!r}. "
                 f"Give a number, a schedule, or one for each member; {self.off:g} switches it off."
             )
-        return value
+        return float(strength)
+
+
+def _lies_in(value: Any, interval: str) -> bool:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        return False
+    number, (low, high) = float(value), map(float, interval[1:-1].split(","))
+    above = number >= low if interval[0] == "[" else number > low
+    return above and (number <= high if interval[-1] == "]" else number < high)
 
 
 class State(nn.Module):

@@ -1,8 +1,9 @@
 """Inputs, outputs and targets may be a tensor, or tuples, lists and dicts of them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Tree = Any
@@ -27,3 +28,30 @@ def tensors(tree: Tree) -> Iterator[Tensor]:
     elif isinstance(tree, Mapping | tuple | list):
         for item in tree.values() if isinstance(tree, Mapping) else tree:
             yield from tensors(item)
+
+
+def select(tree: Tree, index: int) -> Tree:
+    """One entry of each tensor's first axis."""
+    return map_tensors(lambda values: values[index], tree)
+
+
+def stack(trees: Sequence[Tree]) -> Tree:
+    """Trees of one form as one, along a new first axis."""
+    if len(trees) == 1:
+        return map_tensors(lambda values: values.unsqueeze(0), trees[0])
+    columns = zip(*map(tensors, trees), strict=True)
+    return map_tensors(lambda _: torch.stack(next(columns)), trees[0])
+
+
+def map_features(function: Callable[[Tensor], Tensor], x: Tree) -> Tree:
+    """``map_tensors`` over a model's inputs, passing over dict entries with "mask" in their name."""
+    if isinstance(x, Mapping):
+        return {key: item if "mask" in str(key) else map_features(function, item) for key, item in x.items()}
+    return map_tensors(function, x)
+
+
+def features(x: Tree) -> list[Tensor]:
+    """The tensors that ``map_features`` visits."""
+    found: list[Tensor] = []
+    map_features(lambda values: found.append(values) or values, x)  # type: ignore[func-returns-value]
+    return found

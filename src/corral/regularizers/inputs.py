@@ -5,15 +5,22 @@ from collections.abc import Callable
 from torch import Tensor
 
 from corral.core import Regularizer
-from corral.core.trees import Tree, map_tensors, tensors
+from corral.core.trees import Tree, features, map_features, tensors
 from corral.errors import CorralError
 
 
-def map_float_inputs(part: Regularizer, function: Callable[[Tensor], Tensor], x: Tree) -> Tree:
-    """Apply ``function`` to the floating-point inputs; tokens, codes and masks stay as they are."""
-    if not any(values.is_floating_point() for values in tensors(x)):
+def float_inputs(part: Regularizer, x: Tree) -> list[Tensor]:
+    """The floating-point inputs. Tokens, codes and masks are not among them."""
+    found = [values for values in features(x) if values.is_floating_point()]
+    if not found:
         raise CorralError(
             f"{part!r} needs a floating-point input, but got only {[values.dtype for values in tensors(x)]}. "
-            f"Convert the inputs or, for tokens, regularize the embedding with on=nn.Embedding."
+            f"Convert the inputs or, for tokens, use a regularizer that takes on=nn.Embedding."
         )
-    return map_tensors(lambda values: function(values) if values.is_floating_point() else values, x)
+    return found
+
+
+def map_float_inputs(part: Regularizer, function: Callable[[Tensor], Tensor], x: Tree) -> Tree:
+    """Apply ``function`` to each of ``float_inputs``."""
+    float_inputs(part, x)
+    return map_features(lambda values: function(values) if values.is_floating_point() else values, x)
