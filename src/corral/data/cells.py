@@ -13,13 +13,14 @@ import pyarrow as pa
 GAP_MARKERS = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "\\n"})
 # These can be real categories, so they are gaps only among numbers and dates.
 MEASUREMENT_GAP_MARKERS = GAP_MARKERS | {
-    *("none", "nil", "missing", "unknown", "n.a.", "-", "--", "---", "–", "—", ".", ".."),
+    *("none", "nil", "missing", "unknown", "n.a.", "-", "--", "---", ".", ".."),
     *("#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),
 }
 
 REAL_TYPES = (int, float, Decimal, np.integer, np.floating)
 
 _WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)[.,]0{1,2}")
+_PLAIN_PUNCTUATION = str.maketrans("‘’“”–—", "''\"\"--")
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
 
 
@@ -31,7 +32,9 @@ def tidy(text: str) -> str:
 
 
 def fold(text: str) -> str:
-    """The form in which names and values are compared: tidy, and without case."""
+    """The form in which names and values are compared: tidy, without case, and with plain punctuation."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).translate(_PLAIN_PUNCTUATION)
     return tidy(text).casefold()
 
 

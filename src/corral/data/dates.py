@@ -19,6 +19,8 @@ YEAR = 365.2425 * DAY
 CYCLES = {"hour": DAY, "weekday": 7 * DAY, "season": YEAR}
 
 _EPOCH = dt.date(1970, 1, 1).toordinal()
+_SPREADSHEET_SERIAL = re.compile(r"[1-7]\d{4}(?:[.,]\d+)?")  # a date cell that lost its format
+_SERIAL_OF_1970 = 25_569
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {name[:end]: n for n, name in enumerate(_MONTHS.split(), 1) for end in (3, 4, None)}
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
@@ -145,6 +147,9 @@ def _read_each(column: pd.Series, spelling: Spelling, read: Callable[[str], floa
 
 def _readings(text: str) -> tuple[float | None, float | None]:
     """The instant if the day comes first, and if the month does; None where there is no such date."""
+    if _SPREADSHEET_SERIAL.fullmatch(text):
+        instant = round((float(text.replace(",", ".")) - _SERIAL_OF_1970) * DAY, 3)
+        return instant, instant
     match = _DATE_AND_TIME.fullmatch(text) if len(text) < 64 else None
     clock = _clock_seconds(match["clock"]) if match and match["clock"] else 0.0
     if match is None or clock is None:

@@ -19,7 +19,7 @@ from corral.data.numerals import (
     is_mostly_readable,
     is_numeric,
     read_numbers,
-    require_plain_decimals,
+    refuse_doubtful,
 )
 from corral.data.spelling import Parsed, Spelling
 from corral.errors import CorralError
@@ -54,11 +54,16 @@ def guess_kind(cells: pd.Series, spelling: Spelling) -> Kind:
         return "date" if cells.dtype.kind == "M" else "time"
     if isinstance(cells.dtype, pd.CategoricalDtype):
         return "category"
-    present = cells.dropna()
-    probe = present.iloc[spread_rows(len(present), _PROBE_ROWS)]
-    if not any(character.isdigit() for text in distinct_texts(probe)[1] for character in text):
-        # Nothing but words, or gap markers among which a few numbers may hide.
-        return "category" if read_numbers(probe, spelling).unreadable.any() else "number"
+    probe = cells.iloc[spread_rows(len(cells), _PROBE_ROWS)]
+    texts = distinct_texts(probe)[1]
+    if not re.search(r"\d", "".join(texts)):
+        words = {level_key(text) for text in texts} - spelling.measurement_gaps
+        if words:
+            return "number" if words <= TRUTH_WORDS.keys() else "category"
+        # Nothing but gaps: look at whatever else the column has.
+        index, texts = distinct_texts(cells)
+        rest = cells[np.array([level_key(text) not in spelling.measurement_gaps for text in texts])[index]]
+        return guess_kind(rest, spelling) if len(rest) else "category"
     readers: dict[Kind, Callable] = {"number": read_numbers, "date": read_dates, "time": read_clock}
     parsed = {}
     for kind, read in readers.items():
@@ -114,10 +119,10 @@ def infer_written_numbers(
             f"Column {name!r} was declared numeric, but holds no number; it starts with "
             f"{quoted(cells[parsed.unreadable][:1])}. Leave it out of --numeric."
         )
-    if not forced and (has_leading_zeros(cells) or not is_mostly_readable(parsed, cells)):
+    if not forced and (has_leading_zeros(cells, parsed.values) or not is_mostly_readable(parsed, cells)):
         return None
     if decimal is None:
-        require_plain_decimals(cells)
+        refuse_doubtful(cells)
     first = cells.iloc[int(np.argmax(~np.isnan(parsed.values)))]
     column = _describe(name, parsed, boolean=level_key(str(first)) in TRUTH_WORDS)
     if decimal == "," and column.kind == "number":
@@ -193,7 +198,7 @@ def table_conventions(
     marks, orders = [], []
     for cells, kind in columns:
         if kind == "number" and spelling.decimal is None and not is_numeric(cells.dtype):
-            marks.append(decimal_shown(cells.iloc[spread_rows(len(cells), 2000)]))
+            marks.append(decimal_shown(cells.iloc[:20_000]))
         elif kind == "date" and spelling.day_first is None:
             orders.append(day_first_shown(cells))
     return consensus(marks), consensus(orders)

@@ -1,20 +1,22 @@
 """Numbers written as text: decimal commas, thousands separators, currency and per cent."""
 
+import re
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corral.data.cells import arrow_text, level_key
+from corral.data.cells import arrow_text, level_key, spread_rows
 from corral.data.spelling import Parsed, Spelling
 from corral.errors import CorralError
 
 TRUTH_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
 _WORDS = TRUTH_WORDS | {"inf": np.inf, "infinity": np.inf, "-inf": -np.inf, "-infinity": -np.inf}
-_SPACE = r"\s\x{a0}\x{202f}\x{2009}\x{200b}\x{feff}"
-_DECORATION = rf"[{_SPACE}\p{{Sc}}%]"
-_EITHER_WAY = r"^[^\d.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,]*$"
+_SPACE = " \t\r\n\u00a0\u202f\u2009\u200b\ufeff"
+_DECORATION = f"[{_SPACE}$€£¥₹₩₽₺₪฿₫₱₦%]"
 
 
 def _pattern(mark: str, exponent: str = r"([eE][-+]?\d+)?") -> str:
@@ -92,34 +94,49 @@ def _matches(text: pa.Array, pattern: str) -> np.ndarray:
 def decimal_shown(column: pd.Series) -> str | None:
     """The decimal mark that the column's cells prove, if any do: 2,5 and 1.234.567 both prove a comma."""
     text = arrow_text(column)
-    text = text.filter(_matches(text, r"\d[.,]|[.,]\d"))
-    if len(text) == 0:
-        return None
-    point, comma = (_matches(text, _pattern(mark, exponent="")) for mark in ".,")
-    for_point, for_comma = np.sum(point & ~comma), np.sum(comma & ~point)
-    # One slip among many cells that read either way is a typo, and proves nothing.
-    if for_point == for_comma or max(for_point, for_comma) < 0.02 * np.sum(point & comma):
-        return None
-    return "." if for_point > for_comma else ","
+    if shown := _vote(text[:100].drop_null().to_pylist(), quorum=10):
+        return shown
+    text = text.filter(pc.or_(pc.match_substring(text, "."), pc.match_substring(text, ",")))
+    if len(text) > 100:
+        text = text.filter(~_matches(text, _either_way(".,")))
+    return _vote(text.take(np.arange(len(text))[spread_rows(len(text), 1000)]).to_pylist(), quorum=1)
 
 
-def require_plain_decimals(column: pd.Series, doubted: str = ",") -> None:
-    """Refuse a column, its decimal mark unknown, in which a `doubted` mark may separate thousands."""
+def _vote(texts: Sequence[str], quorum: int) -> str | None:
+    point, comma = (re.compile(_pattern(mark, exponent="")).match for mark in ".,")
+    lead = sum(bool(point(text)) - bool(comma(text)) for text in texts)
+    return "." if lead >= quorum else "," if lead <= -quorum else None
+
+
+def _either_way(marks: str) -> str:
+    return rf"^[^\d.,]*[1-9]\d{{0,2}}[{marks}]\d{{3}}[^\d.,]*$"
+
+
+def first_doubtful(column: pd.Series, marks: str) -> str | None:
+    """The first cell, like 1,234, in which one of `marks` may separate decimals or thousands."""
     text = arrow_text(column)
-    doubtful = text.filter(_matches(text, _EITHER_WAY.replace("[.,]", f"[{doubted}]")))
-    if len(doubtful):
+    if not any(pc.any(pc.match_substring(text, mark)).as_py() for mark in marks):
+        return None
+    return next((cell.as_py() for cell in text.filter(_matches(text, _either_way(marks)))), None)
+
+
+def refuse_doubtful(column: pd.Series, marks: str = ",") -> None:
+    """Refuse to guess, where nothing has shown the decimal mark."""
+    if cell := first_doubtful(column, marks):
         raise CorralError(
-            f"Column {str(column.name)!r} has {doubtful[0].as_py()!r}, and nothing in the table shows "
-            "whether that mark separates decimals or thousands. Pass --decimal . or --decimal , to say "
-            "which is the decimal mark."
+            f"Column {str(column.name)!r} has {cell!r}, and nothing in the table shows whether that mark "
+            "separates decimals or thousands. Pass --decimal . or --decimal , to name the decimal mark."
         )
 
 
-def has_leading_zeros(column: pd.Series) -> bool:
-    """Whether the column holds codes such as 00123, which are names and not amounts."""
+def has_leading_zeros(column: pd.Series, values: np.ndarray) -> bool:
+    """Whether the column, read as `values`, holds codes such as 00123, which are names and not amounts."""
+    if np.any(np.modf(values[:1000])[0] > 0):
+        return False
     text = arrow_text(column)
-    padded = pc.starts_with(pc.ascii_ltrim(text, " '"), "0")
-    return bool(_matches(text.filter(padded), r"^[ ']*0\d+ *$").any() and not _matches(text, "[.,]\\d").any())
+    text = pc.ascii_ltrim(text, " '")
+    text = text.filter(pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1)))
+    return len(text) > 0 and bool(_matches(text, r"^0\d+ *$").any())
 
 
 def is_mostly_readable(parsed: Parsed, column: pd.Series) -> bool:

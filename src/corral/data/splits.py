@@ -94,7 +94,7 @@ def _per_row(values: Any, n_rows: int, name: str) -> pd.Series:
 def _copies(features: Features, n_folds: int) -> np.ndarray:
     """A code from 0 up for each row, shared by the copies that must stay together."""
     n_rows = len(features)
-    codes = pd.factorize(_row_hashes(features))[0]
+    codes = pd.factorize(row_hashes(features))[0]
     sizes = np.bincount(codes)
     if len(sizes) == n_rows or len(sizes) < 2 * n_folds or _repeats_are_natural(features):
         return np.arange(n_rows)
@@ -103,7 +103,8 @@ def _copies(features: Features, n_folds: int) -> np.ndarray:
     return pd.factorize(np.where(common, n_rows + np.arange(n_rows), codes))[0] if common.any() else codes
 
 
-def _row_hashes(features: Features) -> np.ndarray:
+def row_hashes(features: Features) -> np.ndarray:
+    """A 64-bit hash of each row, the same for rows with the same features."""
     width = features.numbers.shape[1] + features.codes.shape[1]
     weights = np.random.default_rng(0).integers(2**64, size=width, dtype=np.uint64) | np.uint64(1)
     hashes = np.empty(len(features), np.uint64)
