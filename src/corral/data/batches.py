@@ -42,6 +42,7 @@ def read_batches(
     keep: Iterable[str] = (),
     targets: Iterable[str] = (),
     training_columns: Sequence[str] = (),
+    training_header: bool = True,
     decimal: str | None = None,
     day_first: bool | None = None,
     na_values: object = (),
@@ -55,17 +56,20 @@ def read_batches(
         keep: columns to pass through.
         targets: columns to pass through if the file has them.
         training_columns: all the training file's columns in order, to name those of a file without a header.
+        training_header: whether that file had a header. If not, this one has none unless `options` says so.
         decimal: the decimal mark. By default it is the one that this file shows, or else the training file's.
         day_first: the order of day and month, likewise.
         na_values: markers of a gap, besides those of training.
     """
     path, keep, targets = Path(path), list(keep), list(targets)
     features = [column.name for column in schema.columns]
+    options = options or FileOptions()
+    if options.header is None and not training_header:
+        options = replace(options, header=False)
     with reading_errors(path):
         source = open_source(path, options, [*features, *targets, *keep])
     names = source.names
-    trained_by_position = all(name.isdigit() for name in features) and None in match_columns(features, names)
-    if trained_by_position or not source.has_header:
+    if not (source.has_header and training_header and schema.named):
         without_targets = [name for name in training_columns if name not in targets]
         names = _names_by_position(path, len(names), [list(training_columns), without_targets, features])
     used = [column.name for column in schema.used_columns]

@@ -64,7 +64,7 @@ def distinct_texts(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Each row's index into a list of the column's texts, so that slow work runs once per value."""
     array = column.array
     if len(array) <= 8:
-        return np.arange(len(array)), [cell_text(value) for value in array]
+        return np.arange(len(array)), [cell_text(array[row]) for row in range(len(array))]
     if column.dtype.kind == "O" and not isinstance(column.dtype, pd.StringDtype | pd.CategoricalDtype):
         # Objects may be unhashable, and True hashes as 1.
         array = np.array([cell_text(value) for value in array.tolist()], dtype=object)

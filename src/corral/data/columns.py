@@ -60,9 +60,8 @@ class Column:
         """The code of each cell of a categorical column."""
         index, texts = distinct_texts(cells)
         keys = map(level_key, texts)
-        return np.array([GAP_CODE if key in spelling.category_gaps else self._code(key) for key in keys])[
-            index
-        ]
+        codes = [GAP_CODE if key in spelling.category_gaps else self._code(key) for key in keys]
+        return np.array(codes)[index]
 
     def _code(self, key: str) -> int:
         return self._codes_by_key.get(key) or self._codes_by_value.get(_value_of(key), RARE_CODE)

@@ -1,6 +1,7 @@
 """Reading a table file whole, for training."""
 
 import os
+import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,8 @@ from corral.errors import CorralError
 __all__ = ["FileOptions", "Table", "read_table"]
 
 _FRAME_CELLS = 4_000_000
+# Under a cap on address space, a thread's stack may be the first thing that does not fit.
+_OUT_OF_MEMORY = re.compile("Out of Memory|bad_alloc|Failed to launch worker thread|can't start new thread")
 _TOTAL_WORDS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "合计", "总计"}
 
 
@@ -152,7 +155,7 @@ def reading_errors(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         library = type(error).__module__.lstrip("_").split(".")[0]
-        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryException":
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
             message = (
                 f"Memory ran out while reading {path.name}. Use a sample of the rows, or allow more memory."
             )

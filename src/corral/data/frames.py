@@ -71,7 +71,9 @@ def column_at(frame: pd.DataFrame, position: int) -> pd.Series:
 
 def floats_at(frame: pd.DataFrame, positions: list[int]) -> np.ndarray:
     """Numeric columns as one float64 array, with NaN for gaps."""
-    return frame.take(positions, axis=1).to_numpy(np.float64, na_value=np.nan)
+    if positions != list(range(frame.shape[1])):
+        frame = frame.take(positions, axis=1)
+    return frame.to_numpy(np.float64, na_value=np.nan)
 
 
 def is_unnamed(frame: pd.DataFrame) -> bool:

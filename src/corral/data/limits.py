@@ -12,6 +12,7 @@ MAX_CLASSES = 10_000
 
 # A cell as text, as float64 and as float32 features, all held at once.
 _BYTES_PER_CELL = 28
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -65,7 +66,7 @@ def available_memory() -> int | None:
 def _cgroup_room() -> list[int]:
     """Room in this process's cgroup and each above it, in version 2 or 1. File cache counts as room."""
     room = []
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
+    for line in _read(_OWN_CGROUPS).splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers not in ("", "memory"):
             continue

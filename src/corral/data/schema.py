@@ -12,6 +12,7 @@ from corral.data.cells import quoted
 from corral.data.columns import NUMERIC_KINDS, Column
 from corral.data.features import FIRST_LEVEL_CODE, RARE_CODE, Features
 from corral.data.frames import as_frame, column_at, find_columns, floats_at, is_unnamed, names_of
+from corral.data.limits import check_size
 from corral.data.numerals import is_numeric
 from corral.data.scaling import BLOCK_CELLS, Scaling
 from corral.data.spelling import Spelling, marker_texts
@@ -58,6 +59,7 @@ class Schema:
             numeric: columns to read as numbers; their other cells become gaps.
         """
         frame = as_frame(frame)
+        check_size(*frame.shape, bytes_per_cell=8)
         spelling = Spelling(marker_texts(na_values), decimal, day_first)
         as_categories, as_numbers = (
             set(find_columns([names] if isinstance(names, str) else names, names_of(frame)))

@@ -123,6 +123,8 @@ def workbook_source(path: Path, options: FileOptions, expected: Collection[str])
             for title in titles
             if options.sheet in (None, title)
         ]
+        if not sheets:
+            raise empty_file(path)
         sheet = max(sheets, key=lambda sheet: sheet.height * sheet.width)
         rows = sheet.to_python()
     head = [[cell_text(cell) for cell in row] for row in rows[:HEAD_ROWS]]

@@ -1,0 +1,232 @@
+import gzip
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corral.data import batches
+from corral.data.batches import read_batches
+from corral.data.files import FileOptions, read_table
+from corral.data.schema import Schema
+from corral.data.sources import connect
+from corral.errors import CorralError
+
+RNG = np.random.default_rng(0)
+CLEAN = pd.DataFrame(
+    {
+        "amount": RNG.uniform(-500, 30_000, 40).round(2),
+        "units": RNG.integers(1, 9000, 40),
+        "share": np.where(np.arange(40) % 7 == 3, np.nan, RNG.random(40).round(3)),
+        "zip": RNG.choice(["01234", "00501", "90210"], 40),
+        "città": RNG.choice(["São Paulo", "北京", 'the "old",\ntown'], 40),
+        "sold": pd.Timestamp("2023-01-01") + pd.to_timedelta(RNG.integers(0, 400, 40), "D"),
+        "paid": RNG.random(40) < 0.5,
+    }
+)
+SCHEMA = Schema.infer(CLEAN)
+WITH_EMPTY_ROW = CLEAN.astype(object).reindex([*range(20), -1, *range(20, 40)])
+
+
+def csv(frame=CLEAN, encoding="utf-8", **options):
+    return frame.to_csv(index=False, **options).encode(encoding)
+
+
+def binary(write, **options):
+    write(buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
+
+
+def grouped(marks):
+    swap = str.maketrans(",.", marks)
+    return CLEAN.assign(**{c: [f"{v:,}".translate(swap) for v in CLEAN[c]] for c in ("amount", "units")})
+
+
+SAVED = {
+    "plain": csv,
+    "tabs": lambda: csv(sep="\t"),
+    "german": lambda: csv(grouped(".,"), sep=";", decimal=",", date_format="%d.%m.%Y"),
+    "american": lambda: csv(grouped(",."), date_format="%m/%d/%Y"),
+    "marked, CRLF": lambda: csv(encoding="utf-8-sig", lineterminator="\r\n"),
+    "UTF-16": lambda: csv(encoding="utf-16", sep="\t"),
+    "mixed line ends": lambda: csv().replace(b"\n", b"\r\n", 1),
+    "title": lambda: b'"Sales" report\nExported,2024-01-01\n\n' + csv(),
+    "empty rows": lambda: csv(WITH_EMPTY_ROW) + b"\n  \n,,\n",
+    "trailing columns": lambda: csv(lineterminator=",,\n"),
+    "gap markers": lambda: csv(na_rep="?"),
+    "case and spaces": lambda: csv(
+        CLEAN.assign(città=CLEAN["città"].str.upper() + " ").rename(columns=str.upper)
+    ),
+    "gzip": lambda: gzip.compress(csv()),
+    "parquet": lambda: binary(CLEAN.set_axis(np.arange(40) ** 2).to_parquet),
+    "gzipped parquet": lambda: gzip.compress(binary(CLEAN.to_parquet)),
+    "xlsx": lambda: binary(WITH_EMPTY_ROW.to_excel, index=False, startrow=2, startcol=1),
+    "JSON Lines": lambda: CLEAN.to_json(orient="records", lines=True, date_format="iso").encode(),
+    "JSON array": lambda: CLEAN.to_json(orient="records", indent=1, date_format="iso").encode(),
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="table.dat"):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
+
+
+def streamed(path, schema=SCHEMA, *args, **options):
+    return pd.concat(
+        [batch.frame for batch in read_batches(path, schema, *args, **options)], ignore_index=True
+    )
+
+
+def assert_is_clean(features):
+    np.testing.assert_array_equal(features.numbers, SCHEMA.apply(CLEAN).numbers)
+    np.testing.assert_array_equal(features.codes, SCHEMA.apply(CLEAN).codes)
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_as_it_is_really_saved_gives_the_clean_result(form, save):
+    path = save(SAVED[form]())
+    table = read_table(path)
+    assert_is_clean(Schema.infer(table.frame, decimal=table.decimal).apply(table.frame))
+    assert_is_clean(SCHEMA.apply(streamed(path)))
+    assert table.skipped_rows == {"empty rows": 4, "xlsx": 1}.get(form, 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("1,5;2,5\n3,5;4\n", {"0": [1.5, 3.5], "1": [2.5, 4]}),
+        ("  1.5   2\n -3.5  40\n", {"0": [1.5, -3.5], "1": [2, 40]}),
+        ("5,,\n1,2,a\n3,4,a\n", {"0": [5, 1, 3], "1": [None, 2, 4], "2": ["", "a", "a"]}),
+        ("0,1,2\n5,7,6\n8,8,9\n", {"0": [5, 8], "1": [7, 8], "2": [6, 9]}),
+        (",a\n0,5\n1,6\n", {"Unnamed: 0": [0, 1], "a": [5, 6]}),
+        ("a,a\n1,2\n", {"a": [1], "a (1)": [2]}),
+        ("k,v\n#x,1\ny,2\nTotal,3\n", {"k": ["#x", "y"], "v": [1, 2]}),
+        ("Rows,2\n\nk,v\nx,1\ny,2\n", {"k": ["x", "y"], "v": [1, 2]}),
+        ("c,d\nx,y\nx,z\n", {"c": ["x", "x"], "d": ["y", "z"]}),
+        ("k,v\n9007199254740993,1\n", {"k": ["9007199254740993"], "v": [1]}),
+    ],
+)
+def test_layouts(text, columns, save):
+    pd.testing.assert_frame_equal(read_table(save(text)).frame, pd.DataFrame(columns), check_dtype=False)
+
+
+def test_columns_as_written_keep_their_spelling_and_point_to_the_header(save):
+    table = read_table(save("y,2019\n1.50,4\nb,5\n"), as_written=["Y"])
+    assert table.frame.to_dict("list") == {"y": ["1.50", "b"], "2019": [4, 5]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "has none"),
+        (b"a,b\n", "has none"),
+        ("a,b\né,1\n".encode("cp1252"), "--encoding"),
+        ("a,b\nx,1\n".encode("utf-16-le"), "--encoding"),
+        (b"a;b\n1.234;5\n", "'1.234'.*--decimal"),
+        (b"a,b\n" + b"1,2\n" * 300 + b"1,2,3\n", "data row 301 has 3"),
+        (b"a,b\n1,2\n3,4\n5", "data row 3 has 1"),
+        (b'a,b\n1,2\n3,4,"x\n5,6\n7,8\n', "quote"),
+        (b'{"age": 1}\n{"Age": 2}\n', "'age' and 'Age'"),
+        (b'{"a": 1}\n{"a":\n', "Malformed JSON"),
+        (gzip.compress(csv())[:-20], "cannot be read"),
+        (SAVED["parquet"]()[:-20], "cannot be read"),
+        (SAVED["xlsx"]()[:-200], "cannot be read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_faulty_files_are_refused_with_the_cause(content, message, save):
+    with pytest.raises(CorralError, match=message):
+        read_table(save(content))
+
+
+def test_options_settle_what_the_file_cannot(save):
+    path = save("a;b\n1.234;€é\n".encode("cp1252"))
+    table = read_table(path, FileOptions(encoding="cp1252"), decimal=",")
+    assert table.frame.to_dict("list") == {"a": [1234], "b": ["€é"]}
+    assert read_table(save("1,2\n3,4\n"), FileOptions(header=True)).frame.shape == (1, 2)
+
+
+def test_the_largest_sheet_is_read_unless_another_is_named(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
+        CLEAN[:2].to_excel(book, sheet_name="notes", index=False)
+        CLEAN.to_excel(book, sheet_name="data", index=False)
+    assert len(read_table(path).frame) == 40
+    assert len(read_table(path, FileOptions(sheet="notes")).frame) == 2
+
+
+@pytest.mark.parametrize("name", ["t[1].csv", "t*.csv", "t?.csv", "it's.csv.gz", "a=7/t.csv"])
+def test_a_path_is_one_file_and_never_a_pattern(name, save):
+    save("a,b\n9,9\n", "t1.csv")
+    assert read_table(save("a,b\n1,2\n", name)).frame.to_dict("list") == {"a": [1], "b": [2]}
+
+
+def test_duckdb_may_fetch_no_extension():
+    with connect() as connection:
+        query = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions'"
+        assert connection.sql(query).fetchall() == [("false",), ("false",)]
+
+
+def test_a_few_rows_are_read_as_in_training(save):
+    training = read_table(save("x;day;zip\n1,5;13/01/2024;007\n2,5;14/05/2024;120\n"))
+    schema = Schema.infer(training.frame, decimal=training.decimal)
+    stream = read_batches(
+        save("ZIP;key;day;x\n120;0042;01/02/2024;1,250\n\n7;1;;oops\n"), schema, keep=["key"], targets=["y"]
+    )
+    (batch,) = stream
+    assert batch.frame.loc[0].tolist() == [1.25, pd.Timestamp("2024-02-01"), "120"]
+    assert batch.kept["key"].tolist() == ["0042", "1"]
+    assert (stream.n_rows, stream.skipped_rows, stream.unreadable, stream.target_names) == (
+        2,
+        1,
+        {"x": 1},
+        [],
+    )
+    assert "'oops' in row 2" in stream.notes[-1]
+    with pytest.raises(CorralError, match="no column 'day'"):
+        read_batches(save("x,zip\n1,2\n"), schema)
+
+
+def test_a_spelling_that_shows_late_is_never_applied_to_half_the_file(save, monkeypatch):
+    monkeypatch.setattr(batches, "BATCH_CELLS", 1)
+    schema = Schema.infer(pd.DataFrame({"day": ["13/01/2024", "14/05/2024"]}))
+    path = save("day\n" + "01/02/2024\n" * 5000 + "01/13/2024\n")
+    with pytest.raises(CorralError, match="--month-first"):
+        streamed(path, schema)
+    assert set(streamed(path, schema, day_first=False)["day"].dt.month) == {1}
+
+
+def test_files_without_a_header_go_by_position_with_or_without_the_target(save):
+    frame = read_table(save("a\t1\t10\nb\t2\t30\n"), as_written=["0"]).frame
+    schema = Schema.infer(frame.drop(columns="0"))
+    layout = {"targets": ["0"], "training_columns": list(frame), "training_header": False}
+    for text in ("a,2,30\n", "2,30\n"):
+        assert streamed(save(text), schema, **layout).to_dict("list") == {"1": [2], "2": [30]}
+    assert len(streamed(save("p,q\n2,30\n"), schema, FileOptions(header=True), **layout)) == 1
+    with pytest.raises(CorralError, match="needs 2 or 3"):
+        streamed(save("1,2,4,8\n"), schema, **layout)
+
+
+PIECES = st.sampled_from([*'1207,,,;\t".-\n\n\n\r \0aé{[', "NA", "1,234", "01/02/03", '{"a":1}', "1e999"])
+
+
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@given(st.lists(PIECES, max_size=30).map("".join))
+def test_any_text_gives_features_or_a_clear_error(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "odd.csv"
+    path.write_bytes(text.encode())
+    try:
+        table = read_table(path)
+        schema = Schema.infer(table.frame, decimal=table.decimal)
+        again = streamed(path, schema, training_columns=list(table.frame), training_header=table.has_header)
+    except CorralError:
+        return
+    assert len(again) == len(table.frame)
+    assert not np.isinf(schema.apply(again).numbers).any()
