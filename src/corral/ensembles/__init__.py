@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""Combining models (section 7.11)."""
+
+from corral.ensembles.selection import greedy_shares
+
+__all__ = ["greedy_shares"]

@@ -65,10 +65,13 @@ class Loop:
             max(self.step / self.steps, (time.monotonic() - self._started) / max(self.seconds, 1e-9)), 1.0
         )
 
-    def advance(self, until: float = 1.0) -> Tensor | None:
-        """Train until progress reaches ``until``. Returns the stretch's mean data loss, if it had a step."""
+    def advance(self, until: float = 1.0, stop: Callable[[], bool] = bool) -> Tensor | None:
+        """Train until progress reaches ``until`` or ``stop()`` is true, which is asked before each step.
+
+        Returns the mean data loss of the stretch, if it had a step.
+        """
         first, losses = self.step, None
-        while (progress := self.progress) < until:
+        while (progress := self.progress) < until and not stop():
             self._train_step(self.schedule(progress))
             losses = self.objective.data_loss if losses is None else losses + self.objective.data_loss
         return None if losses is None else losses / (self.step - first)

@@ -1,0 +1,117 @@
+"""From what a user passes to ``fit`` to a problem that can be trained on."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from corral.data.encoding import Encoded, Encoder
+from corral.data.features import Features
+from corral.data.splits import assign_folds, forward_blocks
+from corral.errors import CorralError
+from corral.estimators.labels import TargetColumn
+from corral.tuning.tables.problem import Problem, Split, by_folds, by_validation_set, forward_in_time
+from corral.tuning.tables.tasks import Amounts, Classes, Task
+
+_TIME_BLOCKS = 6
+_AMOUNT_STRATA = 10
+
+
+class Rows(NamedTuple):
+    """Rows with all that belongs to them. ``groups`` and ``times`` may be ``None``."""
+
+    features: Features
+    targets: Sequence[TargetColumn]
+    weights: np.ndarray
+    groups: Any = None
+    times: Any = None
+
+    def usable(self) -> "Rows":
+        """The rows that have a weight and at least one target."""
+        keep = (self.weights > 0) & np.any([target.present for target in self.targets], axis=0)
+        for name, values in (("groups", self.groups), ("times", self.times)):
+            if values is not None and np.shape(values) != keep.shape:
+                raise CorralError(
+                    f"{name} needs one value for each of {len(keep):,} rows, not {np.shape(values)}."
+                )
+        if keep.all():
+            return self
+        targets = [target._replace(values=target.values[keep]) for target in self.targets]
+        groups, times = (
+            None if each is None else pd.Series(each)[keep] for each in (self.groups, self.times)
+        )
+        return Rows(self.features[keep], targets, self.weights[keep], groups, times)
+
+
+def prepare(
+    rows: Rows, valid: Rows | None, cardinalities: list[int], folds: int, seed: int, device: torch.device
+) -> tuple[Encoder, Problem]:
+    """Everything is learned from ``rows``; ``valid``, if given, is only ever judged on."""
+    if sum(each is not None for each in (rows.groups, rows.times, valid)) > 1:
+        raise CorralError(
+            "Rows are held out by groups, by times or by a validation set, but several were given."
+        )
+    rows = rows.usable()
+    tasks = [_task(target, rows.weights) for target in rows.targets]
+    encoder = Encoder.fit(rows.features, cardinalities)
+    if valid is None:
+        splits = _splits(rows, folds, seed)
+    else:
+        training_rows, rows = len(rows.weights), _joined(rows, valid.usable())
+        splits = by_validation_set(training_rows, len(rows.weights), folds)
+        if not len(splits[0].held):
+            raise CorralError("The validation set needs a row with a target, but it has none. Leave it out.")
+    inputs = Encoded(*(torch.from_numpy(each).to(device) for each in encoder.apply(rows.features)))
+    values = [target.values for target in rows.targets]
+    return encoder, Problem(inputs, encoder.layout, tasks, values, rows.weights, splits)
+
+
+def _task(target: TargetColumn, weights: np.ndarray) -> Task:
+    if not target.present.any():
+        raise CorralError(
+            f"The target {target.name!r} needs values, but it is NaN or blank in every row that counts."
+        )
+    if target.classes is None:
+        return Amounts.fit(target.values, weights)
+    return Classes.fit(target.values, weights, len(target.classes))
+
+
+def _splits(rows: Rows, count: int, seed: int) -> list[Split]:
+    if rows.times is not None:
+        blocks = forward_blocks(rows.times, _TIME_BLOCKS)
+        if not blocks.any():
+            raise CorralError(
+                "Validation forward in time needs two or more times, but every row has the same."
+            )
+        return forward_in_time(blocks, serving=count // 2)
+    first = rows.targets[0]
+    strata = first.values
+    if first.classes is None:
+        strata = first.values.argsort().argsort() * _AMOUNT_STRATA // len(strata)
+    folds = assign_folds(rows.features, n_folds=count, seed=seed, strata=strata, groups=rows.groups)
+    if not folds.any():
+        if rows.groups is not None:
+            raise CorralError(
+                "Validation by groups needs two or more groups, but every row is in the same one."
+            )
+        return [Split(np.arange(len(folds)), np.arange(0))]
+    if first.classes is not None and rows.groups is None:
+        # The only example of a class is worth more to every member than to the score.
+        lone = np.bincount(strata + 1)[strata + 1] == 1
+        if len(np.unique(folds[~lone])) == folds.max() + 1:
+            folds[lone] = -1
+    return by_folds(folds)
+
+
+def _joined(first: Rows, second: Rows) -> Rows:
+    features = Features(
+        np.vstack([first.features.numbers, second.features.numbers]),
+        np.vstack([first.features.codes, second.features.codes]),
+    )
+    targets = [
+        one._replace(values=np.concatenate([one.values, other.values]))
+        for one, other in zip(first.targets, second.targets, strict=True)
+    ]
+    return Rows(features, targets, np.concatenate([first.weights, second.weights]))

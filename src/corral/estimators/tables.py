@@ -1,0 +1,230 @@
+"""scikit-learn estimators for tables."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from corral.core import Recipe
+from corral.data.features import Features
+from corral.data.schema import Schema, as_frame
+from corral.errors import CorralError
+from corral.estimators.base import CorralEstimator
+from corral.estimators.labels import TargetColumn, read_amounts, read_classes, read_weights, target_frame
+from corral.estimators.preparation import Rows, prepare
+from corral.estimators.table_format import TableModel
+from corral.training.hardware import choose_device
+from corral.training.parallel import Budget, count_workers
+from corral.tuning.tables.fitting import select_ensemble, train_candidates
+from corral.tuning.tables.pooling import Score
+from corral.tuning.tables.portfolio import PLANS, candidates_for
+
+
+class CorralTableModel(CorralEstimator):
+    """Predicts any mix of targets from a table: numeric columns of ``y`` as amounts, others as classes.
+
+    It trains several recipes on several folds, pools the snapshots that do best out of fold, and
+    calibrates the pool. ``CorralClassifier`` and ``CorralRegressor`` fix the kind of target.
+
+    Attributes:
+        schema_: How each column is read.
+        scores_: By target, the estimated loss on new rows. Each held-out row is scored by a pool
+            that was chosen without it.
+        recipes_: The recipes in the pool with their shares, largest first.
+    """
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        times: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        schema: Schema | None = None,
+    ) -> Self:
+        """Fit the model. After Ctrl-C, it holds the best model so far as the interrupt goes on.
+
+        Args:
+            X: A data frame or an array, as it comes.
+            y: One target, or a column for each. A gap leaves that target out for that row.
+            groups: Rows of one group are held out together.
+            times: Each row's time, to validate on later rows than those trained on.
+            X_val: With ``y_val``, rows to select and score on in place of folds. They are never trained on.
+            schema: How to read the columns, if ``Schema.infer(X)`` needs options.
+        """
+        self._check_parameters()
+        budget, plan, seed = Budget(self.time_limit), PLANS[self.effort], self._seed()
+        device, frame = choose_device(self.device), as_frame(X)
+        if schema is None:
+            schema = Schema.infer(frame)
+            for warning in schema.warnings:
+                warnings.warn(warning, stacklevel=2)
+        targets = [self._read_target(cells) for _, cells in target_frame(y, len(frame)).items()]
+        rows = Rows(schema.apply(frame), targets, read_weights(sample_weight, len(frame)), groups, times)
+        valid = _validation_rows(schema, targets, X_val, y_val, sample_weight_val)
+        encoder, problem = prepare(rows, valid, schema.cardinalities, plan.folds, seed, device)
+        del rows, valid
+        candidates = candidates_for(problem, plan, None if self.recipe is None else Recipe(self.recipe))
+
+        with budget.interruptible(), torch.inference_mode(False):
+            with self._progress_bar(sum(candidate.steps for candidate in candidates)) as advance:
+                workers = count_workers(self.n_jobs, device)
+                trained = train_candidates(problem, candidates, seed, budget, workers, advance)
+            if candidates and not any(trained) and not budget.interrupted:
+                raise CorralError("Training diverged for every recipe. Weaken the recipe, or leave it out.")
+            ensemble, scores = select_ensemble(problem, candidates, trained)
+            names, classes = [target.name for target in targets], [target.classes for target in targets]
+            self.model_ = TableModel(schema, encoder, ensemble, names, classes, scores)
+            self._flat_target = np.ndim(y) == 1
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """A data frame with one column for each target."""
+        return pd.DataFrame(dict(zip(self.target_names_, self._decide(self._predict_all(X)), strict=True)))
+
+    def predict_features(self, features: Features) -> list[np.ndarray]:
+        """For rows from ``schema_.apply``: each target's probabilities ``[rows, classes]`` or values."""
+        check_is_fitted(self)
+        return self.model_.ensemble.predict(self.model_.encoder.apply(features))
+
+    @property
+    def schema_(self) -> Schema:
+        return self.model_.schema
+
+    @property
+    def target_names_(self) -> list[str]:
+        return list(self.model_.names)
+
+    @property
+    def scores_(self) -> dict[str, Score | None]:
+        return dict(zip(self.model_.names, self.model_.scores, strict=True))
+
+    @property
+    def recipes_(self) -> list[tuple[Recipe, float]]:
+        shares: dict[str, tuple[Recipe, float]] = {}
+        for team in self.model_.ensemble.teams:
+            _, so_far = shares.get(repr(team.recipe), (None, 0.0))
+            shares[repr(team.recipe)] = team.recipe, so_far + float(team.shares.sum(1).mean())
+        return sorted(shares.values(), key=lambda pair: -pair[1])
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self.schema_.columns)
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        if not self.schema_.named:
+            raise AttributeError("The training data had no column names.")
+        return np.array([column.name for column in self.schema_.columns], object)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.target_tags.required = tags.target_tags.multi_output = True
+        return tags
+
+    def _read_target(self, cells: pd.Series) -> TargetColumn:
+        return read_amounts(cells) if cells.dtype.kind in "iuf" else read_classes(cells)
+
+    def _predict_all(self, X: Any) -> list[np.ndarray]:
+        check_is_fitted(self)
+        return self.predict_features(self.schema_.apply(X))
+
+    def _decide(self, predictions: list[np.ndarray]) -> list[np.ndarray]:
+        return [
+            values if classes is None else classes[values.argmax(1)]
+            for values, classes in zip(predictions, self.model_.classes, strict=True)
+        ]
+
+    def _predict_array(self, X: Any) -> np.ndarray:
+        """Predictions in the shape that ``y`` had."""
+        columns = self._decide(self._predict_all(X))
+        if len({column.dtype for column in columns}) > 1:
+            columns = [column.astype(object) for column in columns]
+        return columns[0] if self._flat_target else np.column_stack(columns)
+
+    def _export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        settings, tensors = self.model_.export()
+        return settings | {"flat_target": self._flat_target}, tensors
+
+    def _restore(self, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.model_, self._flat_target = TableModel.restore(settings, tensors), settings["flat_target"]
+
+
+class CorralClassifier(ClassifierMixin, CorralTableModel):
+    """A calibrated ensemble of regularized networks for classes: one target, several, or multi-label.
+
+    Example:
+        >>> from sklearn.datasets import load_iris
+        >>> X, y = load_iris(return_X_y=True)
+        >>> corral.CorralClassifier("fast", random_state=0).fit(X, y).predict(X[:2]).tolist()
+        [0, 0]
+    """
+
+    @property
+    def classes_(self) -> Any:
+        """The labels in the order of ``predict_proba``; for several targets, a list of these."""
+        classes = self.model_.classes
+        return classes[0] if len(classes) == 1 else list(classes)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label of each row."""
+        return self._predict_array(X)
+
+    def predict_proba(self, X: Any) -> Any:
+        """Probabilities ``[rows, classes]``; for several targets, a list of these."""
+        probabilities = self._predict_all(X)
+        return probabilities[0] if len(probabilities) == 1 else probabilities
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _read_target(self, cells: pd.Series) -> TargetColumn:
+        return read_classes(cells)
+
+
+class CorralRegressor(RegressorMixin, CorralTableModel):
+    """An ensemble of regularized networks for one numeric target or several.
+
+    Predictions stay within the range of the training targets.
+    """
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The expected value of each row."""
+        return self._predict_array(X)
+
+    def _read_target(self, cells: pd.Series) -> TargetColumn:
+        return read_amounts(cells)
+
+
+def _validation_rows(schema: Schema, like: list[TargetColumn], X: Any, y: Any, weights: Any) -> Rows | None:
+    if X is None and y is None:
+        return None
+    if X is None or y is None:
+        raise CorralError("A validation set needs both X_val and y_val, but only one was given.")
+    features = schema.apply(X)
+    frame, names = target_frame(y, len(features)), [target.name for target in like]
+    if frame.shape[1] != len(like):
+        raise CorralError(f"y_val needs the {len(like)} target(s) of y, but it has {frame.shape[1]}.")
+    frame = frame.rename(columns=str)
+    frame = frame[names] if sorted(frame.columns) == sorted(names) else frame
+    targets = [
+        read_amounts(cells) if target.classes is None else read_classes(cells, target.classes)
+        for target, (_, cells) in zip(like, frame.items(), strict=True)
+    ]
+    return Rows(features, targets, read_weights(weights, len(features)))

@@ -1,0 +1,86 @@
+"""The built-in network for tables, as a population."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from corral.core import Noise, Population
+from corral.models.layers import StackedLinear
+from corral.models.lookups import LevelVectors, StepFunctions
+
+_POSITION_GAIN = 1.4  # gives evenly spread positions the deviation that the numbers have
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The shape of a ``TableNetwork``.
+
+    Attributes:
+        step_functions: How many are learned for each number.
+        level_size: The length of each category's vector.
+        ranked: How far, from 0 to 1, each number is replaced by its rank.
+        quantiles: How many a numeric target is fitted with; 1 fits its mean by squared error.
+    """
+
+    width: int = 64
+    depth: int = 2
+    step_functions: int = 2
+    level_size: int = 4
+    ranked: float = 0.5
+    quantiles: int = 16
+
+
+class TableNetwork(Population):
+    """A perceptron over scaled inputs and their lookups, with one head for each target.
+
+    For ``on=``, its parts are ``input_scale``, ``steps``, ``levels``, ``hidden.*``,
+    ``activations.*`` and ``heads.*``.
+
+    Args:
+        layout: The number of numbers and of flags, each position's bins and each code's levels.
+        priors: Each head's outputs before training.
+        seeds: One for each member.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        layout: tuple[int, int, list[int], list[int]],
+        priors: Mapping[str, Tensor],
+        seeds: Sequence[int],
+    ) -> None:
+        super().__init__()
+        self.architecture, self.size = architecture, len(seeds)
+        numbers, flags, bin_counts, level_counts = layout
+        noise, width = Noise(torch.device("cpu"), seeds), architecture.width
+        self.input_scale = nn.Parameter(torch.ones(self.size, numbers + flags, dtype=torch.float32))
+        self.steps = self.levels = None
+        if bin_counts and architecture.step_functions:
+            self.steps = StepFunctions(self.size, bin_counts, architecture.step_functions, noise)
+        if level_counts and architecture.level_size:
+            self.levels = LevelVectors(self.size, level_counts, architecture.level_size, noise.device)
+        inputs = numbers + flags + sum(lookup.out_features for lookup in (self.steps, self.levels) if lookup)
+        sizes = [inputs, *[width] * (architecture.depth - 1)]
+        self.hidden = nn.ModuleList(StackedLinear(self.size, size, width, noise) for size in sizes)
+        self.activations = nn.ModuleList(nn.SiLU() for _ in sizes)
+        self.heads = nn.ModuleDict()
+        for name, prior in priors.items():
+            self.heads[name] = head = StackedLinear(self.size, width, len(prior), noise)
+            head.bias.detach().copy_(prior)
+
+    def forward(self, numbers: Tensor, positions: Tensor, flags: Tensor, codes: Tensor) -> dict[str, Tensor]:
+        binned = positions.shape[2]
+        ranked = numbers[..., :binned].lerp(positions * _POSITION_GAIN, self.architecture.ranked)
+        inputs = [
+            torch.cat([ranked, numbers[..., binned:], flags.to(numbers.dtype)], 2) * self.input_scale[:, None]
+        ]
+        if self.steps is not None:
+            inputs.append(self.steps(positions))
+        if self.levels is not None:
+            inputs.append(self.levels(codes))
+        hidden = torch.cat(inputs, 2) if len(inputs) > 1 else inputs[0]
+        for layer, activation in zip(self.hidden, self.activations, strict=True):
+            hidden = activation(layer(hidden))
+        return {name: head(hidden) for name, head in self.heads.items()}

@@ -1,0 +1,1 @@
+"""Recipes × folds on a table: the search behind the estimators."""

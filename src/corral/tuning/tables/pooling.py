@@ -1,0 +1,109 @@
+"""Choosing snapshots by their held-out opinions, and an honest score for that choice."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from corral.ensembles.selection import greedy_shares
+from corral.tuning.tables.problem import Problem
+from corral.tuning.tables.tasks import Task
+
+_ROUNDS = 16
+_PARTS = 4
+
+
+@dataclass(frozen=True)
+class Score:
+    """The estimated loss on new rows, beside that of always predicting the training average.
+
+    Attributes:
+        loss_name: ``"log loss"`` or ``"RMSE"``.
+        interval: The loss, two standard errors down and up.
+        skill_name: ``"accuracy"`` or ``"R²"``.
+        rows: How many held-out rows the estimate rests on.
+    """
+
+    loss_name: str
+    loss: float
+    interval: tuple[float, float]
+    constant_loss: float
+    skill_name: str
+    skill: float
+    constant_skill: float
+    rows: int
+
+
+class Judge:
+    """One target's held-out rows, and the ``opinions`` ``[snapshots, judged rows, k]`` on them.
+
+    The first opinion must be the task's default, so that a table with no signal gets that.
+    """
+
+    def __init__(self, problem: Problem, index: int, opinions: Tensor) -> None:
+        self.task = problem.tasks[index]
+        labelled = self.task.present(problem.targets[index][problem.judged]).numpy()
+        rows = problem.judged[labelled]
+        self.opinions = opinions if labelled.all() else opinions[:, labelled]
+        self.target, self.values = problem.targets[index][rows], problem.values[index][rows]
+        self.weights = torch.from_numpy(problem.weights[rows]).float()
+        self.evidence = self.task.evidence(self.opinions, self.target)
+        self.parts = _parts(problem)[labelled]
+
+    def pool(self, rows: np.ndarray | slice = slice(None)) -> tuple[Tensor, float]:
+        """Each snapshot's share, and the factor that calibrates their pool, going by ``rows`` alone."""
+        weights = self.weights[rows]
+        if not len(weights):
+            return torch.eye(len(self.opinions), dtype=torch.float64)[0], 1.0
+        shares = greedy_shares(
+            self.evidence[:, rows], lambda mean: self.task.evidence_loss(mean) @ weights, _ROUNDS
+        )
+        if shares[0] == 1:
+            return shares, 1.0
+        return shares, self.task.calibrate(self._mix(shares, rows), self.target[rows], weights)
+
+    def cross_fitted(self) -> np.ndarray:
+        """A prediction for each row, from a pool that was chosen and calibrated without that row."""
+        opinion = torch.empty_like(self.opinions[0])
+        for part in np.unique(self.parts):
+            shares, sharpness = self.pool(self.parts != part)
+            opinion[self.parts == part] = self._mix(shares, self.parts == part) * sharpness
+        return self.task.predict(opinion)
+
+    def score(self) -> Score | None:
+        """``None`` if no held-out row has this target."""
+        if not len(self.values):
+            return None
+        return score_predictions(self.task, self.cross_fitted(), self.values, self.weights.double().numpy())
+
+    def _mix(self, shares: Tensor, rows: np.ndarray | slice) -> Tensor:
+        used = shares.nonzero().flatten().tolist()
+        return torch.stack([self.opinions[each, rows] * float(shares[each]) for each in used]).sum(0)
+
+
+def score_predictions(task: Task, predictions: np.ndarray, values: np.ndarray, weights: np.ndarray) -> Score:
+    """Score predictions on rows that all have the target."""
+    weights = weights / weights.sum()
+    constant = task.predict(task.default_opinion().expand(len(values), -1))
+    losses = task.row_losses(predictions, values)
+    mean = float(weights @ losses)
+    margin = 2 * float(np.linalg.norm(weights * (losses - mean)))
+    return Score(
+        task.loss_name,
+        task.from_mean_loss(mean),
+        (task.from_mean_loss(max(mean - margin, 0.0)), task.from_mean_loss(mean + margin)),
+        task.from_mean_loss(float(weights @ task.row_losses(constant, values))),
+        task.skill_name,
+        task.skill(predictions, values, weights),
+        task.skill(constant, values, weights),
+        len(values),
+    )
+
+
+def _parts(problem: Problem) -> np.ndarray:
+    """Whole folds where there are several, so that a group never both selects and scores."""
+    parts = np.zeros(len(problem.judged), int)
+    for member, places in enumerate(problem.judged_by):
+        parts[places] = member % _PARTS
+    return parts if len(np.unique(parts)) > 1 else np.arange(len(parts)) * _PARTS // max(len(parts), 1)

@@ -1,0 +1,169 @@
+"""What a target asks of a network: its head, its loss, and how its predictions are pooled and scored.
+
+Members' predictions are pooled as *opinions*: log probabilities, or a standardised mean.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from corral.core import Loss
+from corral.core.losses import IGNORED_LABEL, LossSpec
+from corral.ensembles.calibration import fit_sharpness
+
+_LEAST_PROBABILITY = 1e-6
+
+
+@dataclass(frozen=True)
+class Classes:
+    """A target of class indices, with each class's share of the training rows."""
+
+    shares: tuple[float, ...]
+
+    loss_name: ClassVar[str] = "log loss"
+    skill_name: ClassVar[str] = "accuracy"
+
+    @classmethod
+    def fit(cls, labels: np.ndarray, weights: np.ndarray, count: int) -> "Classes":
+        present = labels >= 0
+        totals = np.bincount(labels[present], weights[present], count) + 0.1 * weights[present].mean()
+        return cls(tuple((totals / totals.sum()).tolist()))
+
+    @property
+    def constant(self) -> bool:
+        return len(self.shares) == 1
+
+    def encode(self, labels: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.where(labels >= 0, labels, IGNORED_LABEL).astype(np.int64))
+
+    def present(self, target: Tensor) -> Tensor:
+        return target >= 0
+
+    def default_opinion(self) -> Tensor:
+        return torch.tensor(self.shares, dtype=torch.float32).log()
+
+    def head(self, quantiles: int) -> tuple[Tensor, LossSpec]:
+        """The head's initial outputs and its loss."""
+        prior = self.default_opinion()
+        if len(prior) == 2:
+            return prior.diff(), "binary_cross_entropy"
+        return prior - prior.mean(), "cross_entropy"
+
+    def opinion(self, output: Tensor) -> Tensor:
+        return (torch.cat([-output / 2, output / 2], -1) if len(self.shares) == 2 else output).log_softmax(-1)
+
+    def evidence(self, opinions: Tensor, target: Tensor) -> Tensor:
+        """One number a row for selection to average: the probability of the true class.
+
+        Selecting on it forgives overconfidence, which calibration then corrects.
+        """
+        return opinions.gather(-1, target.expand(opinions.shape[:-1])[..., None]).squeeze(-1).exp()
+
+    def evidence_loss(self, evidence: Tensor) -> Tensor:
+        return (evidence + _LEAST_PROBABILITY).log_().neg_()
+
+    def calibrate(self, opinion: Tensor, target: Tensor, weights: Tensor) -> float:
+        return fit_sharpness(opinion.log_softmax(-1), target, weights)
+
+    def predict(self, opinion: Tensor) -> np.ndarray:
+        """Probabilities ``[rows, classes]``."""
+        probabilities = opinion.double().softmax(-1)
+        return probabilities.lerp(probabilities.new_tensor(self.shares), _LEAST_PROBABILITY).numpy()
+
+    def row_losses(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return -np.log(predictions[np.arange(len(labels)), labels])
+
+    def from_mean_loss(self, mean: float) -> float:
+        return mean
+
+    def skill(self, predictions: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
+        return float(np.average(predictions.argmax(1) == labels, weights=weights))
+
+
+@dataclass(frozen=True)
+class Amounts:
+    """A numeric target. Predictions stay within the range seen in training."""
+
+    centre: float
+    spread: float
+    low: float
+    high: float
+
+    loss_name: ClassVar[str] = "RMSE"
+    skill_name: ClassVar[str] = "R²"
+
+    @classmethod
+    def fit(cls, values: np.ndarray, weights: np.ndarray) -> "Amounts":
+        weights, values = weights[~np.isnan(values)], values[~np.isnan(values)]
+        unit = np.abs(values).max() or 1.0  # so that squares neither overflow nor vanish
+        centre = np.average(values / unit, weights=weights)
+        spread = np.average((values / unit - centre) ** 2, weights=weights) ** 0.5
+        return cls(
+            float(centre * unit), float(spread * unit) or 1.0, float(values.min()), float(values.max())
+        )
+
+    @property
+    def constant(self) -> bool:
+        return self.low == self.high
+
+    def encode(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(((values - self.centre) / self.spread).astype(np.float32))
+
+    def present(self, target: Tensor) -> Tensor:
+        return ~target.isnan()
+
+    def default_opinion(self) -> Tensor:
+        return torch.zeros(1, dtype=torch.float32)
+
+    def head(self, quantiles: int) -> tuple[Tensor, LossSpec]:
+        """The head's initial outputs and its loss."""
+        return torch.special.ndtri(_levels(quantiles)) / 2, Pinball() if quantiles > 1 else "mse"
+
+    def opinion(self, output: Tensor) -> Tensor:
+        bounds = [(bound - self.centre) / self.spread for bound in (self.low, self.high)]
+        return output.mean(-1, keepdim=True).clamp(*bounds)
+
+    def evidence(self, opinions: Tensor, target: Tensor) -> Tensor:
+        """One number a row for selection to average: the residual."""
+        return opinions.squeeze(-1) - target
+
+    def evidence_loss(self, evidence: Tensor) -> Tensor:
+        return evidence.square()
+
+    def calibrate(self, opinion: Tensor, target: Tensor, weights: Tensor) -> float:
+        return 1.0
+
+    def predict(self, opinion: Tensor) -> np.ndarray:
+        """Values ``[rows]``."""
+        return (opinion.double().numpy()[:, 0] * self.spread + self.centre).clip(self.low, self.high)
+
+    def row_losses(self, predictions: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Squared errors, in units of the target's spread."""
+        return ((predictions - values) / self.spread) ** 2
+
+    def from_mean_loss(self, mean: float) -> float:
+        return mean**0.5 * self.spread
+
+    def skill(self, predictions: np.ndarray, values: np.ndarray, weights: np.ndarray) -> float:
+        centre = np.average((values - self.centre) / self.spread, weights=weights) * self.spread + self.centre
+        error, variance = (float(weights @ self.row_losses(guess, values)) for guess in (predictions, centre))
+        return 1 - error / variance if variance > 1e-20 else float(error == 0)
+
+
+Task = Classes | Amounts
+
+
+class Pinball(Loss):
+    """Fits evenly spaced quantiles, whose mean is a steadier estimate than squared error gives."""
+
+    def score(self, prediction: Tensor, target: Tensor) -> Tensor:
+        errors = target[..., None] - prediction
+        slopes = _levels(prediction.shape[-1]).to(errors.device) - (errors.detach() < 0).to(errors.dtype)
+        return (errors * slopes).mean(-1) * 2
+
+
+def _levels(count: int) -> Tensor:
+    return (torch.arange(count, dtype=torch.float32) + 0.5) / count
