@@ -1,7 +1,7 @@
 """A fitted table model, and its form in a saved folder."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -90,4 +90,4 @@ def _task(target: dict[str, Any]) -> Task:
 
 
 def _score(saved: dict[str, Any]) -> Score:
-    return Score(**saved | {"interval": tuple(saved["interval"])})
+    return replace(Score(**saved), interval=tuple(saved["interval"]))

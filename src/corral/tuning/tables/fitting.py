@@ -23,28 +23,35 @@ def train_candidates(
     seed: int,
     budget: Budget,
     workers: int,
-    on_step: Callable[[], None] = lambda: None,
+    on_step: Callable[[int], None] = lambda count: None,
 ) -> list[list[Snapshot]]:
-    """Each candidate's snapshots. Those that the budget never reaches have none."""
-    members = len(problem.splits)
-    seeds = (
-        np.random.SeedSequence(seed).generate_state(len(candidates) * members).reshape(-1, members).tolist()
-    )
+    """Each candidate's snapshots; none for those that the budget never reaches.
+
+    Neighbours of one shape train as one population, and populations run side by side.
+    ``on_step`` is told how many candidates have taken a step.
+    """
+    groups = [list(group) for _, group in itertools.groupby(candidates, lambda candidate: candidate.shape)]
+    seeds = iter(np.random.SeedSequence(seed).generate_state(len(candidates) * len(problem.splits)).tolist())
     started = itertools.count()
 
-    def stop() -> bool:
-        on_step()
-        return budget.interrupted
-
-    def train(candidate: Candidate, seeds: list[int]) -> list[Snapshot]:
+    def train(group: list[Candidate], seeds: list[int]) -> list[list[Snapshot]]:
         position = next(started)
         if budget.spent and position:
-            return []
-        turns_left = math.ceil((len(candidates) - position) / workers)
-        loop = start_loop(problem, candidate, seeds, budget.share(_TRAINING_SHARE / turns_left))
+            return [[] for _ in group]
+
+        def stop() -> bool:
+            on_step(len(group))
+            return budget.interrupted
+
+        turns_left = math.ceil((len(groups) - position) / workers)
+        loop = start_loop(problem, group, seeds, budget.share(_TRAINING_SHARE / turns_left))
         return train_snapshots(problem, loop, stop)
 
-    return run_side_by_side([partial(train, *job) for job in zip(candidates, seeds, strict=True)], workers)
+    jobs = [
+        partial(train, group, list(itertools.islice(seeds, len(group) * len(problem.splits))))
+        for group in groups
+    ]
+    return [own for group in run_side_by_side(jobs, workers) for own in group]
 
 
 def judge_snapshots(problem: Problem, index: int, snapshots: Sequence[Snapshot]) -> Judge:
