@@ -20,6 +20,9 @@ from corral.core.objective import Objective
 from corral.core.recipe import Recipe
 from corral.core.regularizer import Regularizer, State
 from corral.core.schedules import CosineSchedule, LinearSchedule, Schedule
+from corral.core.scoring import Score
+from corral.core.selectors import WeightSite
+from corral.core.steps import Step
 from corral.core.view import View
 
 __all__ = [
@@ -42,10 +45,13 @@ __all__ = [
     "Recipe",
     "Regularizer",
     "Schedule",
+    "Score",
     "State",
+    "Step",
     "TargetTransform",
     "Update",
     "View",
+    "WeightSite",
     "WeightTransform",
     "member_sum",
     "per_member",

@@ -1,10 +1,11 @@
 """Calling an objective's updates around each step of a ``torch.optim`` optimizer."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from corral.core.bound import Bound
 from corral.core.regularizer import Kind
@@ -17,8 +18,10 @@ StepHook = Callable[[StepSource], None]
 class Attachment:
     """A pair of step hooks on one optimizer."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, before: StepHook, after: StepHook) -> None:
-        self.optimizer, self.before, self.after = optimizer, before, after
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, parts: Sequence[Bound], before: StepHook, after: StepHook
+    ) -> None:
+        self.optimizer, self.parts, self.before, self.after = optimizer, parts, before, after
         self.steps = TorchSteps(optimizer)
         self._handles = [
             optimizer.register_step_pre_hook(self._on_start),
@@ -35,6 +38,7 @@ class Attachment:
 
     def _on_start(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        self.steps.index_parameters()
         if self._skipped():
             return None
         if closure is None:
@@ -65,9 +69,19 @@ def unwrap(optimizer: Any) -> torch.optim.Optimizer:
     return optimizer
 
 
-def check_optimizer(optimizer: torch.optim.Optimizer, parts: Sequence[Bound]) -> None:
-    """Refuse what this optimizer cannot serve, and warn of decay that would be applied twice."""
+def check_optimizer(optimizer: torch.optim.Optimizer, objective: nn.Module, parts: Sequence[Bound]) -> None:
+    """Refuse what this optimizer cannot serve, and warn of what would be applied twice."""
     steps = TorchSteps(optimizer)
+    if not any(map(steps.group, objective.parameters())):
+        raise CorralError("The optimizer holds none of this model's parameters. Build it from this model.")
+    for hook in optimizer._optimizer_step_post_hooks.values():
+        other = getattr(hook, "__self__", None)
+        if isinstance(other, Attachment) and _updated(other.parts) & _updated(parts):
+            warnings.warn(
+                "Another objective already updates these weights at each step of this optimizer, so both "
+                "will. If this one replaces it, call remove() on the old one.",
+                stacklevel=3,
+            )
     for bound in parts:
         groups = [group for site in bound.weight_sites if (group := steps.group(site.parameter))]
         if (
@@ -78,9 +92,29 @@ def check_optimizer(optimizer: torch.optim.Optimizer, parts: Sequence[Bound]) ->
         ):
             raise steps.unknown_step_size()
         decays = [group["weight_decay"] for group in groups if group.get("weight_decay")]
-        if decays and getattr(bound.part, "decays", False):
+        if decays and bound.part.decays:
             warnings.warn(
                 f"{bound.part!r} adds to the optimizer's own weight_decay={decays[0]}. "
                 f"Build the optimizer with weight_decay=0 to decay once.",
                 stacklevel=3,
             )
+
+
+def adopt(
+    optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor], others: Sequence[Attachment]
+) -> None:
+    """Give the optimizer those of a recipe's own parameters that none holds, in a group without decay."""
+    holders = [TorchSteps(optimizer), *(attachment.steps for attachment in others)]
+    loose = [each for each in parameters if each.requires_grad and not any(s.group(each) for s in holders)]
+    if not loose:
+        return
+    if "initial_lr" in optimizer.param_groups[0]:
+        raise CorralError(
+            "The recipe has parameters of its own, which cannot join an optimizer that already has a "
+            "scheduler. Attach before building the scheduler, or optimize objective.parameters()."
+        )
+    optimizer.add_param_group({"params": loose, "weight_decay": 0.0})
+
+
+def _updated(parts: Sequence[Bound]) -> set[int]:
+    return {id(site.parameter) for bound in parts if bound.kind is Kind.UPDATE for site in bound.weight_sites}

@@ -1,5 +1,6 @@
 """A regularizer bound to one model: its sites, its current strength and its random streams."""
 
+import warnings
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -18,13 +19,14 @@ from corral.errors import CorralError
 class Bound:
     """What the objective knows about one part of its recipe."""
 
-    def __init__(self, part: Any, name: str, network: Network) -> None:
+    def __init__(self, part: Any, name: str, network: Network, seeds: Sequence[int] | None) -> None:
         if isinstance(part.strength, tuple) and len(part.strength) != network.members:
             raise CorralError(
                 f"{part!r} has {len(part.strength)} strengths for {network.members} member(s). "
                 f"Give one for each member; for one per layer, use several instances with on=."
             )
         self.part, self.name, self.members = part, name, network.members
+        self.kind, self.seeds = part.kind, seeds
         self.weight_sites: list[WeightSite] = part.weight_sites(network.layers, network.stacked)
         self.activation_sites = part.activation_sites(network.layers)
         self.state = part.initial_state(
@@ -34,6 +36,18 @@ class Bound:
         self.strength = torch.empty(0)
         # Named by what it is rather than by position, so a part draws alike in any recipe.
         self.stream = zlib.crc32(f"{type(part).__name__} {self.site_names()}".encode())
+
+    def select_weights_again(self, network: Network) -> None:
+        """Take in weights that have been unfrozen since."""
+        sites = self.part.weight_sites(network.layers, network.stacked)
+        if self.state is None:
+            self.weight_sites = sites
+        elif added := [site.name for site in sites if site not in self.weight_sites]:
+            warnings.warn(
+                f"{self.part!r} does not cover {added}, which were frozen when the objective was built. "
+                f"Build a new objective to include them.",
+                stacklevel=2,
+            )
 
     def site_names(self) -> list[str]:
         return [site.name for site in self.weight_sites] + list(map(str, self.activation_sites))
@@ -47,14 +61,15 @@ class Bound:
         values = torch.tensor(self.part.strengths_at(step), dtype=dtype, device=like.device)
         self.strength = values.expand(self.members).contiguous()
 
-    def noise(self, seeds: Sequence[int] | None, *occasion: int) -> Noise:
+    def noise(self, *occasion: int) -> Noise:
         """The same ``occasion`` gives the same draws, so replaying and resuming need no state."""
+        seeds = self.seeds
         if seeds is not None:
             seeds = [hash((seed, self.stream, *occasion)) % 2**63 for seed in seeds]
         return Noise(self.strength.device, seeds)
 
 
-def bind(recipe: Recipe, network: Network) -> list[Bound]:
+def bind(recipe: Recipe, network: Network, seeds: Sequence[int] | None) -> list[Bound]:
     """Bind every part, so that a bad selector is refused even when off; keep those that act."""
     names: Counter[str] = Counter()
     streams: Counter[int] = Counter()
@@ -62,7 +77,7 @@ def bind(recipe: Recipe, network: Network) -> list[Bound]:
     for part in recipe:
         name = type(part).__name__
         names[name] += 1
-        bound = Bound(part, name if names[name] == 1 else f"{name}_{names[name]}", network)
+        bound = Bound(part, name if names[name] == 1 else f"{name}_{names[name]}", network, seeds)
         streams[bound.stream] += 1
         bound.stream += streams[bound.stream]
         if not part.is_off:

@@ -6,7 +6,7 @@ whose strength is ``off`` must come out unchanged, with finite gradients.
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -82,6 +82,7 @@ class WeightTransform(OnWeights):
     """Runs the model at other weights, while gradients reach the real ones."""
 
     kind = Kind.WEIGHTS
+    swaps_weights = True
 
     def perturb(self, weight: Tensor, strength: Tensor, noise: Noise) -> Tensor:
         """The weight to run with, as a differentiable function of ``weight``."""
@@ -109,9 +110,23 @@ class TargetTransform(Regularizer):
 
 
 class LossTerm(Regularizer):
-    """Adds to the loss. Mix in ``OnWeights`` or ``OnActivations`` to find those in the view."""
+    """Adds to the loss. Mix in ``OnWeights`` or ``OnActivations`` to find those in the view.
+
+    Attributes:
+        takes_gradients: It calls autograd, so it cannot run under ``no_grad``.
+        differentiates: It takes gradients of the first pass at its activations or, if it selects
+            none, at the inputs.
+        second_order: Its value is made of gradients, so every pass needs second derivatives.
+        eager: It cannot use compiled passes, whose masks and rounding differ from pass to pass.
+        reads_graph: It needs the first pass's graph, even when it replaces the whole data loss.
+    """
 
     kind = Kind.LOSS_TERM
+    takes_gradients: ClassVar[bool] = False
+    differentiates: ClassVar[bool] = False
+    second_order: ClassVar[bool] = False
+    eager: ClassVar[bool] = False
+    reads_graph: ClassVar[bool] = True
 
     def term(self, view: "View", strength: Tensor) -> Tensor:
         """``[K]``: what to add to each member's loss."""
@@ -121,6 +136,11 @@ class LossTerm(Regularizer):
     def replaces(self) -> float:
         """The share of the data loss that the term stands in for, as an adversarial loss does."""
         return 0.0
+
+    @property
+    def differentiates_inputs(self) -> bool:
+        """Whether the first pass must track gradients from its floating-point inputs."""
+        return self.differentiates and getattr(self, "on", None) is None
 
     def advance(self, state: nn.Module, weights: dict[WeightSite, Tensor], strength: Tensor) -> None:
         """Move the term's state on after an optimizer step."""
@@ -155,10 +175,20 @@ class Projection(OnWeights):
         raise NotImplementedError
 
 
+@dataclass(frozen=True)
 class Average(Regularizer):
-    """Keeps a running mean of the model, which ``objective.averaged()`` swaps in."""
+    """Keeps a running mean of the model, which ``objective.averaged()`` swaps in.
+
+    Args:
+        buffers: ``"average"`` batch norm's statistics too, or use the ``"live"`` model's.
+    """
+
+    buffers: Literal["average", "live"] = field(default="average", kw_only=True)
 
     kind = Kind.AVERAGE
+
+    def check(self) -> None:
+        self.require_choice("buffers", ("average", "live"))
 
     def share(self, strength: Tensor, steps: int) -> Tensor:
         """``[K]``: the newest weights' share of the mean, once ``steps`` steps are done."""

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from corral.core.members import per_member
-from corral.core.trees import Tree, map_tensors, tensors
+from corral.core.precision import widen
+from corral.core.trees import Tree, map_tensors, select, tensors
 from corral.errors import CorralError
 
 IGNORED_LABEL = -100
@@ -41,6 +42,15 @@ class Loss:
         """The expected ``score`` of a uniformly random label; ``None`` where there are no classes."""
         return None
 
+    def divergence(self, reference: Tree, prediction: Tree, y: Tree) -> Tensor:
+        """How far one prediction is from another: by default, the squared difference."""
+        return (reference - prediction).square()
+
+    def shortcut(self, output: Tensor, y: Tensor) -> Tensor | None:
+        """One network's mean loss from a single torch call, or ``None``. It must be NaN if ``y`` has gaps
+        that it does not skip."""
+        return None
+
 
 LossSpec: TypeAlias = str | Loss | Callable[..., Tensor]
 
@@ -53,6 +63,9 @@ class SquaredError(Loss):
 
     def score(self, prediction: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(prediction, target, reduction="none")
+
+    def shortcut(self, output: Tensor, y: Tensor) -> Tensor | None:
+        return F.mse_loss(output, y) if y.shape == output.shape and y.dtype == output.dtype else None
 
 
 class BinaryCrossEntropy(Loss):
@@ -69,6 +82,14 @@ class BinaryCrossEntropy(Loss):
     def score_uniform(self, prediction: Tensor, target: Tensor) -> Tensor:
         return F.softplus(prediction) - prediction / 2
 
+    def divergence(self, reference: Tensor, prediction: Tensor, y: Tree) -> Tensor:
+        return _kl(binary_log_probabilities(reference), binary_log_probabilities(prediction))
+
+
+def binary_log_probabilities(logits: Tensor) -> Tensor:
+    """The log probabilities of 0 and of 1, along a new last axis."""
+    return F.logsigmoid(torch.stack([-logits, logits], -1))
+
 
 class CrossEntropy(Loss):
     """``"cross_entropy"``, on logits, for class indices or class probabilities.
@@ -78,9 +99,11 @@ class CrossEntropy(Loss):
     """
 
     def __init__(self, class_axis: int | None = None) -> None:
+        if class_axis not in (None, 1, -1):
+            raise CorralError(f"class_axis must be 1, -1 or None, but got {class_axis!r}.")
         self.class_axis = class_axis
 
-    def prepare(self, output: Tree, y: Tensor) -> Tensor:
+    def prepare(self, output: Tree, y: Tensor | None) -> Tensor:
         """Log probabilities, with the classes on the last axis."""
         logits = main_tensor(output)
         if logits.ndim < 3 or logits.shape[2:] == (1,):
@@ -88,7 +111,7 @@ class CrossEntropy(Loss):
                 f"cross_entropy needs a logit for each of two or more classes, but the output has shape "
                 f"{list(logits.shape[1:])}. For a single logit, use loss='binary_cross_entropy'."
             )
-        axis = self._find_axis(logits, y)
+        axis = self.find_axis(logits, y)
         return widen(logits).log_softmax(axis).movedim(axis, -1)
 
     def read(self, prediction: Tensor, y: Tensor) -> Target:
@@ -98,6 +121,11 @@ class CrossEntropy(Loss):
             return Target(probabilities.where(present[..., None], 0).to(prediction.dtype), present)
         y = _align(y, prediction[..., 0], "cross_entropy")
         present = (y != IGNORED_LABEL) & ~y.isnan() if y.is_floating_point() else y.long() != IGNORED_LABEL
+        if y.is_floating_point() and y.is_cpu and (y.where(present, 0).frac() != 0).any():
+            raise CorralError(
+                "cross_entropy needs whole class labels, but got fractions. For soft labels give one "
+                "probability for each class; for numbers use loss='mse'."
+            )
         return Target(y.long().where(present, 0), present)
 
     def score(self, prediction: Tensor, target: Tensor) -> Tensor:
@@ -112,20 +140,33 @@ class CrossEntropy(Loss):
             ) from error
 
     def score_uniform(self, prediction: Tensor, target: Tensor) -> Tensor:
-        return -prediction.mean(-1)
+        return prediction.sum(-1) / -prediction.shape[-1]  # unlike mean, its gradient is not a full tensor
+
+    def divergence(self, reference: Tensor, prediction: Tensor, y: Tree) -> Tensor:
+        return _kl(reference, prediction)
+
+    def shortcut(self, output: Tensor, y: Tensor) -> Tensor | None:
+        last_axis = output.ndim == 2 or self.class_axis == -1
+        if not last_axis or y.dtype != torch.int64 or y.shape != output.shape[:-1] or output.shape[-1] < 2:
+            return None
+        try:
+            return F.cross_entropy(output.flatten(0, -2), y.flatten())
+        except IndexError:
+            return None
 
     @property
     def _stacked_axis(self) -> int:
         axis = self.class_axis or -1
         return axis + (axis > 0)
 
-    def _find_axis(self, logits: Tensor, y: Tensor) -> int:
+    def find_axis(self, logits: Tensor, y: Tensor | None) -> int:
+        """The axis of ``logits`` (``[K, B, ...]``) that holds the classes. The first answer is kept."""
         if logits.ndim > 3 and self.class_axis is None:
-            fits = [axis for axis in (2, -1) if _holds_classes(logits, y, axis)]
+            fits = [axis for axis in (2, -1) if y is not None and _holds_classes(logits, y, axis)]
             if len(fits) != 1:
                 raise CorralError(
                     f"cross_entropy cannot tell which axis of the output {list(logits.shape[1:])} holds the "
-                    f"classes for targets {list(y.shape[1:])}. Check the shapes, or pass "
+                    f"classes for targets {y if y is None else list(y.shape[1:])}. Check the shapes, or pass "
                     f"loss=corral.CrossEntropy(class_axis=-1) or class_axis=1."
                 )
             self.class_axis = 1 if fits == [2] else -1
@@ -141,7 +182,10 @@ class CallableLoss(Loss):
     def prepare(self, output: Tree, y: Tensor) -> Tree:
         return map_tensors(widen, output)
 
-    def read(self, prediction: Tree, y: Tensor) -> Target:
+    def read(self, prediction: Tree, y: Tree) -> Target:
+        if not isinstance(y, Tensor):  # boxes, or none at all: the function alone knows their gaps
+            device = next(tensors(prediction)).device
+            return Target(y, torch.ones(_batch_shape(prediction, y), dtype=torch.bool, device=device))
         if y.is_floating_point():
             return super().read(prediction, y)
         # Padding within an example stays −100, which the function may need in order to skip it.
@@ -149,22 +193,41 @@ class CallableLoss(Loss):
         blank = ~present.reshape(*y.shape[:2], -1).any(2)
         return Target(y.masked_fill(per_member(blank, y), 0), present)
 
-    def score(self, prediction: Tree, target: Tensor) -> Tensor:
-        losses = torch.stack([self.function(_member(prediction, k), y) for k, y in enumerate(target)])
-        if losses.ndim < 2 or losses.shape[1] != target.shape[1]:
+    def score(self, prediction: Tree, target: Tree) -> Tensor:
+        members, examples = _batch_shape(prediction, target)
+        losses = torch.stack(
+            [self.function(select(prediction, k), select(target, k)) for k in range(members)]
+        )
+        if losses.ndim < 2 or losses.shape[1] != examples:
             raise CorralError(
                 f"A loss must give one value per example, but it gave shape {list(losses.shape[1:])} for "
-                f"{target.shape[1]} examples. With torch's losses, pass reduction='none'."
+                f"{examples} examples. With torch's losses, pass reduction='none'."
             )
         return losses
 
     def score_uniform(self, prediction: Tree, target: Tensor) -> Tensor | None:
-        logits = main_tensor(prediction)
-        if target.is_floating_point() or logits.ndim != target.ndim + 1:
+        axis = self._class_axis(prediction, target)
+        if axis is None:
             return None
-        classes = logits.shape[-1 if logits.shape[:-1] == target.shape else 2]
-        labels = (target.masked_fill(target != IGNORED_LABEL, label) for label in range(classes))
+        classes = range(main_tensor(prediction).shape[axis])
+        labels = (target.masked_fill(target != IGNORED_LABEL, label) for label in classes)
         return torch.stack([self.score(prediction, label) for label in labels]).mean(0)
+
+    def divergence(self, reference: Tree, prediction: Tree, y: Tree) -> Tensor:
+        axis, pair = self._class_axis(prediction, y), (main_tensor(reference), main_tensor(prediction))
+        if axis is None:
+            return super().divergence(*pair, y)
+        return _kl(*(logits.log_softmax(axis).movedim(axis, -1) for logits in pair))
+
+    @staticmethod
+    def _class_axis(prediction: Tree, y: Tree) -> int | None:
+        """Where the output has an axis more than integer targets do, that axis holds class logits."""
+        if not isinstance(y, Tensor) or y.is_floating_point():
+            return None
+        logits = main_tensor(prediction)
+        if logits.ndim != y.ndim + 1 or logits.shape[2:] == (1,):
+            return None
+        return -1 if logits.shape[2:-1] == y.shape[2:] else 2
 
 
 _NAMED_LOSSES = {
@@ -194,16 +257,18 @@ def main_tensor(output: Tree) -> Tensor:
             f"One loss needs one output, but the model returned {list(output)}. "
             f"Name the prediction 'logits', or give a dict of losses with these keys."
         )
-    return next(tensors(output))
+    for values in tensors(output):
+        return values
+    raise CorralError(f"The model must return a tensor, or a tuple or dict of them, but got {output!r}.")
 
 
-def widen(values: Tensor) -> Tensor:
-    """Half precision as float32; anything else as it is."""
-    return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+def _kl(reference: Tensor, prediction: Tensor) -> Tensor:
+    """KL between log probabilities. A class that is masked out with −∞ adds nothing."""
+    return (reference.exp() * (reference - prediction).nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)).sum(-1)
 
 
-def _member(tree: Tree, index: int) -> Tree:
-    return map_tensors(lambda values: values[index], tree)
+def _batch_shape(prediction: Tree, y: Tree) -> torch.Size:
+    return next(tensors((y, prediction))).shape[:2]
 
 
 def _holds_classes(logits: Tensor, y: Tensor, axis: int) -> bool:

@@ -26,12 +26,13 @@ class Population(nn.Module):
 
 def per_member(values: Tensor, like: Tensor) -> Tensor:
     """Give ``values`` (``[K]`` or ``[K, B]``) trailing axes, so that it broadcasts against ``like``."""
-    return values.view(values.shape + (1,) * (like.ndim - values.ndim))
+    return values.view(*values.shape, *(1,) * (like.ndim - values.ndim))
 
 
 def member_sum(values: Tensor) -> Tensor:
     """Sum ``[K, ...]`` to ``[K]``, in float32 or wider."""
-    return values.reshape(len(values), -1).sum(1, dtype=torch.promote_types(values.dtype, torch.float32))
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    return values.sum(tuple(range(1, values.ndim)), dtype=dtype) if values.ndim > 1 else values.to(dtype)
 
 
 def take_rows(values: Tensor, rows: Tensor) -> Tensor:

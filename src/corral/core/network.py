@@ -2,12 +2,25 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from corral.core.members import Population
 from corral.core.trees import Tree, map_tensors
+from corral.errors import CorralError
+
+_NO_SHARDING = "Sharded weights are not supported; use DistributedDataParallel around the objective."
+_UNSUPPORTED = {
+    "DistributedDataParallel": "Build the objective on the bare model, and wrap the objective instead.",
+    "DataParallel": "Use DistributedDataParallel, around the objective.",
+    "ScriptModule": "Pass the module from before torch.jit, or use torch.compile.",
+    "FullyShardedDataParallel": _NO_SHARDING,
+    "FSDPModule": _NO_SHARDING,
+    "DeepSpeedEngine": _NO_SHARDING,
+}
 
 
 class Network:
@@ -24,6 +37,31 @@ class Network:
             f"{name}." if name else "" for name, m in model.named_modules() if m is self.layers
         )
         self._sole_argument = _sole_argument(self.layers)
+        self._first = next(
+            (layer, name) for layer in model.modules() for name, _ in layer.named_parameters(recurse=False)
+        )
+
+    @cached_property
+    def batch_norms(self) -> list[_BatchNorm]:
+        return [layer for layer in self.layers.modules() if isinstance(layer, _BatchNorm)]
+
+    def first_parameter(self) -> Tensor:
+        """A parameter to read the model's device and precision from, found without a search."""
+        return getattr(*self._first)
+
+    def first_layer(self) -> nn.Module | None:
+        """The first layer to have been defined with a weight matrix."""
+        for layer in self.layers.modules():
+            if any(weight.ndim - self.stacked > 1 for weight in layer.parameters(recurse=False)):
+                return layer
+        return None
+
+    def frozen_parameters(self) -> list[Tensor]:
+        return [parameter for parameter in self.layers.parameters() if not parameter.requires_grad]
+
+    def spare_buffers(self) -> dict[str, Tensor]:
+        """Copies of the buffers, for a pass whose statistics must not be kept."""
+        return {name: values.clone() for name, values in self.layers.named_buffers()}
 
     def with_members(self, tree: Tree) -> Tree:
         return tree if self.stacked else map_tensors(_add_member_axis, tree)
@@ -39,11 +77,30 @@ class Network:
 
     def __call__(self, x: Tree, substitutes: Mapping[str, Tensor] | None = None) -> Tree:
         """Run the model on ``x``, with ``substitutes`` in place of the tensors that they name."""
-        args, kwargs = as_arguments(self.without_members(x), self._sole_argument)
-        if substitutes:
-            named = {self._prefix + name: values for name, values in substitutes.items()}
-            return self.with_members(torch.func.functional_call(self.model, named, args, kwargs))
-        return self.with_members(self.model(*args, **kwargs))
+        return self.with_members(self.run(self.without_members(x), substitutes))
+
+    def run(self, x: Tree, substitutes: Mapping[str, Tensor] | None = None) -> Tree:
+        """The same, on inputs and outputs as the model itself takes and gives them."""
+        args, kwargs = as_arguments(x, self._sole_argument)
+        if not substitutes:
+            return self.model(*args, **kwargs)
+        named = {self._prefix + name: values for name, values in substitutes.items()}
+        return torch.func.functional_call(self.model, named, args, kwargs)
+
+
+def check_model(model: object) -> None:
+    """Refuse a model whose layers an objective cannot reach, or cannot yet see."""
+    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+        raise CorralError(f"The model must be an nn.Module with parameters, but got {model!r}.")
+    for layer in model.modules():
+        bases = {base.__name__ for base in type(layer).__mro__}
+        for name in bases & _UNSUPPORTED.keys():
+            raise CorralError(f"An objective needs a plain module, but found a {name}. {_UNSUPPORTED[name]}")
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise CorralError(
+                f"Weights must have their shapes, but {name} is lazy. Run one batch through the model first."
+            )
 
 
 def call(model: nn.Module, x: Tree) -> Tree:
@@ -54,6 +111,8 @@ def call(model: nn.Module, x: Tree) -> Tree:
 
 def as_arguments(x: Tree, sole_argument: str | None) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
     """Spread a tuple or a dict over the arguments, unless ``forward`` takes just one."""
+    if isinstance(x, Tensor):
+        return (x,), {}
     if isinstance(x, Mapping) and (sole_argument is None or list(x) == [sole_argument]):
         return (), dict(x)
     if isinstance(x, tuple | list) and (sole_argument is None or len(x) == 1):
@@ -62,7 +121,7 @@ def as_arguments(x: Tree, sole_argument: str | None) -> tuple[tuple[Tree, ...], 
 
 
 def _sole_argument(model: nn.Module) -> str | None:
-    parameters = list(inspect.signature(model.forward).parameters.values())
+    parameters = list(inspect.signature(getattr(model, "_orig_mod", model).forward).parameters.values())
     if len(parameters) == 1 and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
         return parameters[0].name
     return None

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from corral.core.backends import untraced
 from corral.core.randomness import seeded_alone
 
 _RATE_TOLERANCE = 0.005
@@ -22,18 +23,24 @@ class Noise:
 
     def __init__(self, device: torch.device, seeds: Sequence[int] | None = None) -> None:
         self.device, self.seeds = device, seeds
+        self._made: list[torch.Generator | None] = []
 
-    @cached_property
-    def _generators(self) -> list[torch.Generator | None]:
-        return [torch.Generator(self.device).manual_seed(seed) for seed in self.seeds or ()]
+    def _generators(self, members: int) -> list[torch.Generator | None]:
+        if self.seeds is None:
+            return [None] * members
+        if not self._made:
+            self._made = [torch.Generator(self.device).manual_seed(seed) for seed in self.seeds]
+        return self._made
 
     def fill(self, shape: Sequence[int], dtype: torch.dtype, sampler: Callable[..., object]) -> Tensor:
         """A new tensor, filled in place by ``sampler(tensor, generator=...)``."""
+        if self.seeds is not None and torch.compiler.is_compiling():
+            return untraced(self.fill, shape, dtype, sampler)  # a graph cannot hold generators
         values = torch.empty(shape, dtype=dtype, device=self.device)
         if self.seeds is None:
             sampler(values)
         else:
-            for row, generator in zip(values, self._generators, strict=True):
+            for row, generator in zip(values.unbind(), self._generators(shape[0]), strict=True):
                 sampler(row, generator=generator)
         return values
 
@@ -43,11 +50,19 @@ class Noise:
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         """Draws from N(0, 1)."""
+        if self.seeds is None:
+            return torch.randn(shape, dtype=dtype, device=self.device)
         return self.fill(shape, dtype, Tensor.normal_)
 
     def uniform(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         """Draws from [0, 1)."""
+        if self.seeds is None:
+            return torch.rand(shape, dtype=dtype, device=self.device)
         return self.fill(shape, dtype, Tensor.uniform_)
+
+    def signs(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """−1 and 1 with equal chance."""
+        return (self.uniform(shape) < 0.5).to(dtype) * 2 - 1
 
     def permutation(self, members: int, length: int) -> Tensor:
         """``[members, length]``: a shuffle of ``range(length)`` for each member."""
@@ -56,7 +71,7 @@ class Noise:
     def symmetric_beta(self, concentration: Tensor) -> Tensor:
         """``[K]``: the larger of λ and 1 − λ for λ ~ Beta(α, α), which is 1 where α is 0."""
         boosted = (concentration[:, None] + 1).expand(-1, 2)
-        generators = self._generators or [None] * len(boosted)
+        generators = self._generators(len(boosted))
         gammas = [torch._standard_gamma(*pair) for pair in zip(boosted, generators, strict=True)]
         # Gamma(α) is Gamma(α + 1) · U^(1/α); in logarithms a small α does not underflow.
         logs = torch.stack(gammas).log() + torch.log1p(-self.uniform(boosted.shape)) / concentration[:, None]
@@ -64,11 +79,13 @@ class Noise:
 
     def keep_mask(self, shape: Sequence[int], drop: Tensor, dtype: torch.dtype) -> Tensor:
         """Zeros with probability ``drop`` (``[K]``) and ones otherwise."""
-        if self.device.type != "cpu" or torch.compiler.is_compiling():
+        if self.device.type != "cpu" or (self.seeds is None and torch.compiler.is_compiling()):
             return (self.uniform(shape) >= drop.view(-1, *[1] * (len(shape) - 1))).to(dtype)
+        if torch.compiler.is_compiling():
+            return untraced(self.keep_mask, shape, drop, dtype)
         keep = torch.empty(shape, dtype=torch.int8)
-        generators = self._generators or [None] * len(keep)
-        for row, rate, generator in zip(keep.view(len(keep), -1), drop.tolist(), generators, strict=True):
+        rows = keep.view(shape[0], -1).unbind()
+        for row, rate, generator in zip(rows, drop.tolist(), self._generators(shape[0]), strict=True):
             _fill_keep_mask(row, rate, generator)
         return keep.to(dtype)
 
@@ -78,10 +95,22 @@ def _fill_keep_mask(keep: Tensor, drop: float, generator: torch.Generator | None
     if drop == 0:
         keep.fill_(1)
         return
+    integer, bits, threshold = _cheapest_threshold(drop)
+    size = keep.numel()
+    words = torch.empty(-(-size * bits // 64), dtype=torch.int64)
+    draws = words.random_(-(2**63), None, generator=generator).view(integer)
+    draws = draws if draws.numel() == size else draws[:size]
+    # Comparing is vectorised only into the operands' own type.
+    if bits == 8:
+        torch.ge(draws, threshold, out=keep)
+    else:
+        keep.copy_(draws.ge_(threshold))
+
+
+@lru_cache(maxsize=1024)
+def _cheapest_threshold(drop: float) -> tuple[torch.dtype, int, int]:
     for integer, bits in _INTEGER_WIDTHS:  # noqa: B007
         dropped = round(drop * 2**bits)
         if abs(dropped / 2**bits - drop) <= _RATE_TOLERANCE * min(drop, 1 - drop):
             break
-    words = torch.empty(-(-len(keep) * bits // 64), dtype=torch.int64)
-    draws = words.random_(-(2**63), None, generator=generator).view(integer)[: len(keep)]
-    torch.ge(draws, min(dropped, 2**bits - 1) - 2 ** (bits - 1), out=keep)
+    return integer, bits, min(dropped, 2**bits - 1) - 2 ** (bits - 1)

@@ -1,25 +1,27 @@
 """A model, a recipe and a loss, as one module to differentiate."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from corral.core.attachment import Attachment, check_optimizer, unwrap
-from corral.core.averaging import RunningMean
+from corral.core import averaging
+from corral.core.attachment import Attachment, adopt, check_optimizer, unwrap
+from corral.core.backends import is_compiled, untraced
 from corral.core.batch import Batch, Labels
-from corral.core.bound import bind
-from corral.core.call import Call, sum_of
+from corral.core.call import Call, Result, sum_of
 from corral.core.losses import LossSpec
-from corral.core.network import Network
-from corral.core.passes import Passes
+from corral.core.network import Network, check_model
+from corral.core.plan import Plan
 from corral.core.recipe import Recipe
 from corral.core.regularizer import Kind, Regularizer
 from corral.core.scoring import Criterion
-from corral.core.steps import Step, StepSource
+from corral.core.stepping import Stepper
+from corral.core.steps import StepSource
 from corral.core.trees import Tree, map_tensors
 from corral.errors import CorralError
 
@@ -45,6 +47,7 @@ class Objective(nn.Module):
         task_losses: With a dict of losses, each task's.
         terms: What each loss term added to it.
         steps: The optimizer steps so far, which is what schedules read.
+        state: What parts keep between steps, under the names that ``terms`` uses.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 3))
@@ -64,26 +67,35 @@ class Objective(nn.Module):
         seed: int | Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
-            raise CorralError(f"The model must be an nn.Module with parameters, but got {model!r}.")
+        check_model(model)
         self.model = model
         self.criterion = Criterion(loss)
         self._network = Network(model)
         self._seeds = _member_seeds(seed, self._network.members)
-        self._progress = _Progress()
         self._attachments: list[Attachment] = []
+        self._last = _LastCall()
         self._bind(Recipe() if recipe is None else Recipe(recipe))
 
     def _bind(self, recipe: Recipe) -> None:
-        self.recipe = recipe.named_in(self._network.layers)
-        self._bound = bind(recipe, self._network)
-        self._parts = {kind: [bound for bound in self._bound if bound.part.kind is kind] for kind in Kind}
-        self._passes = Passes(self._network, self._bound)
+        network = self._network
+        self.recipe = recipe.named_in(network.layers)
+        self.plan = plan = Plan(recipe, network, self.criterion, self._seeds)
         self.state = nn.ModuleDict(
-            {bound.name: bound.state for bound in self._bound if bound.state is not None}
+            {bound.name: bound.state for bound in plan.bound if bound.state is not None}
         )
-        self.average = RunningMean(self._network) if self._parts[Kind.AVERAGE] else None
-        self._needs_steps = any(bound.part.kind >= Kind.UPDATE or bound.scheduled for bound in self._bound)
+        average = None
+        for bound in plan.parts[Kind.AVERAGE]:
+            average = averaging.RunningMean(network, of_buffers=bound.part.buffers == "average")
+            # Every rank computes the same mean, so DDP need not broadcast it at each call.
+            self._ddp_params_and_buffers_to_ignore = [name for name, _ in average.named_buffers("average")]
+        self.average = average
+        self._stepper = Stepper(plan, average)
+        self._followers = [self.state, average]
+        self._frozen = network.frozen_parameters() if plan.bound else []
+        self._needs_steps = bool(self.state or plan.scheduled) or any(
+            b.kind >= Kind.UPDATE for b in plan.bound
+        )
+        self._warn_if_compiled(is_compiled(self.model))
 
     def forward(self, x: Tree, y: Tree, *, unlabelled: Tree = None, weight: Tensor | None = None) -> Tensor:
         """The scalar to differentiate. For a population it is the sum over members.
@@ -94,171 +106,224 @@ class Objective(nn.Module):
             unlabelled: Inputs without targets, for the terms that can learn from them.
             weight: One weight for each example.
         """
-        network, progress = self._network, self._progress
-        batch = Batch(
-            network.with_members(x), (Labels(network.with_members(y), network.with_members(weight)),)
-        )
-        if self._bound and self.model.training:
-            self._set_strengths()
-            call = Call(self._parts, self._passes, self.criterion, self._seeds, progress.calls)
-            total, progress.terms = call.run(batch, network.with_members(unlabelled))
-            output, task_losses, data_loss = call.output, call.task_losses, call.data_loss
-        else:
-            output = network(batch.x)
-            task_losses = self.criterion(output, batch.labels)
-            total = data_loss = sum_of(list(task_losses.values()))
-            progress.terms = {}
-        if self.model.training:
-            self._count_call()
-        progress.output = map_tensors(Tensor.detach, output)
-        progress.data_loss = data_loss.detach()
-        progress.task_losses = {task: value.detach() for task, value in task_losses.items() if task}
-        return total.sum()
+        if torch.compiler.is_compiling():
+            return self._traced(x, y, unlabelled, weight)
+        return self._eager(x, y, unlabelled, weight)
+
+    def _eager(self, x: Tree, y: Tree, unlabelled: Tree, weight: Tensor | None) -> Tensor:
+        call, first = self._begin(x, y, unlabelled, weight)
+        if call is None:
+            return self._finish_plain(self._network.run(x), y, weight)
+        if not self.plan.special_passes:
+            return self._finish(call, self.plan.passes.run(*first))
+        with self.plan.backends() if self.plan.eager_parts else nullcontext():
+            with nullcontext() if self.plan.needs_first_graph else torch.no_grad():
+                output = self.plan.passes.run(*first)
+            torch.clear_autocast_cache()  # casts made without gradients must not be reused
+            return self._finish(call, output)
+
+    def _traced(self, x: Tree, y: Tree, unlabelled: Tree, weight: Tensor | None) -> Tensor:
+        """``_eager`` for ``torch.compile``, which gets the first pass and none of the bookkeeping."""
+        if self.model.training and (self.plan.special_passes or not self.plan.passes.surveyed):
+            untraced(self._warn_if_compiled, True)
+            return untraced(self._eager, x, y, unlabelled, weight)
+        call, first = untraced(self._begin, x, y, unlabelled, weight)
+        if call is None:
+            return untraced(self._finish_plain, self._network.run(x), y, weight)
+        return untraced(self._finish, call, self.plan.passes.run(*first))
+
+    def _begin(self, x: Tree, y: Tree, unlabelled: Tree, weight: Tensor | None) -> tuple[Call | None, Any]:
+        self._last.result = None  # frees the last output before the next is made
+        if not self._network.model.training:
+            return None, None
+        plan, stepper = self.plan, self._stepper
+        if unlabelled is not None and not plan.reads_unlabelled:
+            raise CorralError(
+                f"unlabelled= needs a part that learns from it, but {self.recipe!r} has none. "
+                f"Add one, such as corral.VAT, or leave unlabelled= out."
+            )
+        if stepper.stepped:
+            self._end_step()
+        number = stepper.calls
+        stepper.calls += 1
+        stepper.calls_since_step += 1
+        if stepper.calls_since_step == _CALLS_BEFORE_WARNING and self._needs_steps:
+            self._warn_of_no_steps()
+        if not plan.acts_in_calls:
+            return None, None
+        if plan.terms_differentiate and not torch.is_grad_enabled():
+            raise CorralError(
+                f"{self.recipe!r} takes gradients within a call, but they are disabled. "
+                f"To evaluate, call model.eval() first."
+            )
+        call, with_members = self.new_call(number), self._network.with_members
+        labels = Labels(with_members(y), with_members(weight))
+        return call, call.begin(Batch(with_members(x), (labels,)), with_members(unlabelled))
+
+    def new_call(self, number: int) -> Call:
+        """A call to run by hand, as prediction under noise does. ``number`` picks its seeded draws."""
+        self._refresh()
+        return Call(self.plan, number)
+
+    def _finish(self, call: Call, output: Tree) -> Tensor:
+        result = call.finish(output)
+        self._last.keep(result, has_members=True)
+        return result.total.sum()
+
+    def _finish_plain(self, output: Tree, y: Tree, weight: Tensor | None) -> Tensor:
+        """Score an output of the bare model."""
+        network = self._network
+        if (
+            not network.stacked
+            and weight is None
+            and (loss := self.criterion.shortcut(output, y)) is not None
+        ):
+            self._last.keep(Result(loss, output, loss, {}, {}), has_members=False)
+            return loss.clone()  # the caller may divide it in place
+        output, y, weight = network.with_members((output, y, weight))
+        task_losses = self.criterion(output, [Labels(y, weight)])
+        loss = sum_of(list(task_losses.values()))
+        self._last.keep(Result(loss, output, loss, task_losses, {}), has_members=True)
+        return loss.sum()
+
+    def _read(self, field: str) -> Any:
+        if self._last.result is None:
+            return {} if field in ("task_losses", "terms") else None
+        values = getattr(self._last.result, field)
+        return self._network.without_members(values) if self._last.has_members else values
 
     @property
     def output(self) -> Tree:
-        return self._network.without_members(self._progress.output)
+        return self._read("output")
 
     @property
     def data_loss(self) -> Tensor:
-        return self._network.without_members(self._progress.data_loss)
+        return self._read("data_loss")
 
     @property
     def task_losses(self) -> dict[str, Tensor]:
-        return self._network.without_members(self._progress.task_losses)
+        return self._read("task_losses")
 
     @property
     def terms(self) -> dict[str, Tensor]:
-        return self._network.without_members(self._progress.terms)
+        return self._read("terms")
 
     @property
     def steps(self) -> int:
-        return self._progress.steps
+        return self._stepper.steps
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
-        """Run the recipe's updates, projections and averages at each ``optimizer.step()``."""
+        """Run the recipe's updates, projections and averages at each ``optimizer.step()``.
+
+        Parameters of the recipe's own that no attached optimizer holds are added to this one.
+        """
         optimizer = unwrap(optimizer)
         if any(attachment.optimizer is optimizer for attachment in self._attachments):
             return
-        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        if not any(id(parameter) in held for parameter in self.parameters()):
-            raise CorralError(
-                "The optimizer holds none of this model's parameters. Build it from this model."
-            )
-        check_optimizer(optimizer, self._bound)
-        self._attachments.append(Attachment(optimizer, self.before_step, self.after_step))
+        check_optimizer(optimizer, self, self.plan.bound)
+        adopt(optimizer, self.state.parameters(), self._attachments)
+        self._attachments.append(Attachment(optimizer, self.plan.bound, self.before_step, self.after_step))
 
     @torch.no_grad()
     def before_step(self, source: StepSource) -> None:
         """The updates that precede a step. ``attach`` arranges this call and the next."""
-        self._set_strengths()
-        self._update(source, before_step=True)
+        if id(source) in self._stepper.stepped:
+            self._end_step()
+        self._refresh()
+        self._stepper.before(source)
 
     @torch.no_grad()
     def after_step(self, source: StepSource) -> None:
         """The remaining updates, then projections, then the average."""
-        self._update(source, before_step=False)
-        for bound in self._parts[Kind.PROJECTION]:
-            for site, weight in bound.weights().items():
-                _assign(weight, bound.part.project(weight, bound.strength, site))
-        progress = self._progress
-        if progress.calls_since_step:  # several optimizers stepping after one call are one step
-            progress.steps, progress.calls_since_step = progress.steps + 1, 0
-            for bound in self._parts[Kind.LOSS_TERM]:
-                if bound.state is not None:
-                    bound.part.advance(bound.state, bound.weights(), bound.strength)
-            if self.average is not None:
-                (bound,) = self._parts[Kind.AVERAGE]
-                self.average.blend(bound.part.share(bound.strength, progress.steps))
+        self._stepper.after(source, len(self._attachments))
+
+    @torch.no_grad()
+    def _end_step(self) -> None:
+        self._stepper.end_step()
 
     @contextmanager
-    def averaged(self) -> Iterator[nn.Module]:
-        """Swap the averaged weights into the model for a block. Without an average, nothing changes."""
-        if self.average is None or not self.steps:
+    def averaged(self, recalibrate: Iterable[Tree] | None = None) -> Iterator[nn.Module]:
+        """Swap the averaged weights into the model for a block. Without an average, nothing changes.
+
+        Args:
+            recalibrate: Batches of inputs on which to measure batch norm's statistics for the block.
+        """
+        with ExitStack() as stack:
+            if self.average is not None and self.steps:
+                stack.enter_context(self.average.swapped_in())
+            elif self.average is not None and self._stepper.calls and not self._attachments:
+                self._warn_of_no_steps()
+            if recalibrate is not None:
+                stack.enter_context(averaging.restored(self.model.buffers()))
+                averaging.recalibrate(self._network, recalibrate)
             yield self.model
-        else:
-            with self.average.swapped_in():
-                yield self.model
 
     def remove(self) -> nn.Module:
         """Take every hook off the model and the optimizer, and return the model."""
-        self._passes.hooks.remove()
+        self.plan.passes.hooks.remove()
         for attachment in self._attachments:
             attachment.remove()
-        self._attachments = []
+        self._attachments, counts = [], self.get_extra_state()
         self._bind(Recipe())
+        self.set_extra_state(counts)
         return self.model
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor([self._progress.steps, self._progress.calls])
+        if self._stepper.stepped:
+            self._end_step()
+        return torch.tensor([self._stepper.steps, self._stepper.calls])
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._progress.steps, self._progress.calls = state.tolist()
+        self._stepper.steps, self._stepper.calls = state.tolist()
 
     def __getstate__(self) -> dict[str, Any]:
         # A copied optimizer loses its hooks, so a copied objective must be attached anew.
         return super().__getstate__() | {"_attachments": []}
 
     def __repr__(self) -> str:
-        lines = [f"Objective for {type(self._network.layers).__name__}"]
-        for bound in self._bound:
-            sites = bound.site_names()
-            if not self._passes.surveyed and any(site.side == "input" for site in bound.activation_sites):
-                sites[-1] += " (the first call drops those that read the raw input)"
-            lines.append(f"  {bound.part!r}" + (f": {', '.join(sites)}" if sites else ""))
-        return "\n".join(lines)
+        return "\n  ".join([f"Objective for {type(self._network.layers).__name__}", *self.plan.describe()])
 
-    def _update(self, source: StepSource, before_step: bool) -> None:
-        for bound in self._parts[Kind.UPDATE]:
-            if bound.part.before_step == before_step:
-                for site, weight in bound.weights().items():
-                    if source.moves(site.parameter):
-                        _assign(weight, bound.part.update(weight, bound.strength, Step(site, source)))
+    def _refresh(self) -> None:
+        """Follow the step count, the model's device and precision, and weights that were unfrozen."""
+        if self._frozen and any(parameter.requires_grad for parameter in self._frozen):
+            self._frozen = self._network.frozen_parameters()
+            for bound in self.plan.bound:
+                bound.select_weights_again(self._network)
+            if self.average is not None:
+                self.average.cover_model()
+        self.plan.set_strengths(self._stepper.steps, self._followers)
 
-    def _set_strengths(self) -> None:
-        """Strengths follow the step count, and the model's device and precision."""
-        like, progress = next(self.model.parameters()), self._progress
-        placement = (like.device, like.dtype)
-        for bound in self._bound:
-            if placement != progress.placement or (
-                bound.scheduled and progress.steps != progress.scheduled_at
-            ):
-                bound.set_strength(progress.steps, like)
-        progress.placement, progress.scheduled_at = placement, progress.steps
+    def _warn_of_no_steps(self) -> None:
+        warnings.warn(
+            f"The objective has had {self._stepper.calls_since_step} calls and no optimizer step, so its "
+            f"updates, averages and schedules are idle. Call objective.attach(optimizer).",
+            stacklevel=2,
+        )
 
-    def _count_call(self) -> None:
-        progress = self._progress
-        progress.calls += 1
-        progress.calls_since_step += 1
-        if self._needs_steps and progress.calls_since_step == _CALLS_BEFORE_WARNING:
+    def _warn_if_compiled(self, compiled: bool) -> None:
+        if compiled and self.plan.eager_parts:
             warnings.warn(
-                f"The objective has had {_CALLS_BEFORE_WARNING} calls and no optimizer step, so its updates, "
-                f"averages and schedules are idle. Call objective.attach(optimizer).",
-                stacklevel=5,
+                f"{self.plan.eager_parts[0]!r} cannot use compiled graphs, so training runs uncompiled.",
+                stacklevel=2,
             )
 
 
-class _Progress:
+class _LastCall:
     """What changes at each call, kept off the module, whose ``__setattr__`` is slow."""
 
-    def __init__(self) -> None:
-        self.steps = self.calls = self.calls_since_step = self.scheduled_at = 0
-        self.placement: tuple[torch.device, torch.dtype] | None = None
-        self.output: Tree = None
-        self.data_loss: Tree = None
-        self.task_losses: dict[str, Tensor] = {}
-        self.terms: dict[str, Tensor] = {}
+    result: Result | None = None
+    has_members = False
+
+    def keep(self, result: Result, has_members: bool) -> None:
+        loss, output = result.data_loss.detach(), map_tensors(Tensor.detach, result.output)
+        task_losses = {task: value.detach() for task, value in result.task_losses.items() if task}
+        self.result, self.has_members = Result(loss, output, loss, task_losses, result.terms), has_members
 
 
 def _member_seeds(seed: int | Sequence[int] | None, members: int) -> list[int] | None:
     if seed is None:
         return None
-    seeds = [int(each) for each in seed] if isinstance(seed, Sequence) else [seed + k for k in range(members)]
+    seeds = [int(seed) + k for k in range(members)] if isinstance(seed, Integral) else list(map(int, seed))
     if len(seeds) != members:
         raise CorralError(f"Give one seed, or one for each of the {members} member(s), but got {len(seeds)}.")
     return seeds
-
-
-def _assign(weight: Tensor, values: Tensor) -> None:
-    if values is not weight:
-        weight.copy_(values)

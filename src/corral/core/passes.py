@@ -1,21 +1,24 @@
 """Running the model with a recipe's activation transforms switched on."""
 
-from collections import defaultdict
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor, nn
 
+from corral.core.backends import is_compiled, uncompiled
 from corral.core.bound import Bound
-from corral.core.hooks import Hooks
+from corral.core.hooks import Hooks, Listener, refuse_checkpointing
 from corral.core.network import Network
-from corral.core.noise import Noise
 from corral.core.raw_input import WeightTracer
-from corral.core.selectors import Side
+from corral.core.regularizer import Kind
+from corral.core.selectors import ActivationSite
 from corral.core.trees import Tree
 from corral.errors import CorralError
 
 Edit = Callable[[Tensor], Tensor]
+Edits = Sequence[Edit | None]
+"""What to do at each part's sites in one pass, in the order of ``Passes.parts``."""
 
 
 class Passes:
@@ -23,69 +26,92 @@ class Passes:
 
     def __init__(self, network: Network, parts: Sequence[Bound]) -> None:
         self.network = network
-        self.parts = [bound for bound in parts if bound.activation_sites]
-        self.hooks = Hooks(site for bound in self.parts for site in bound.activation_sites)
+        # Loss terms come first, so that they see an activation before the noise that is put on it.
+        with_sites = (bound for bound in parts if bound.activation_sites)
+        self.parts = sorted(with_sites, key=lambda bound: bound.part.kind is not Kind.LOSS_TERM)
+        self._sites = list(dict.fromkeys(site for bound in self.parts for site in bound.activation_sites))
+        swapped = {
+            site.layer: site.name.rpartition(".")[0]
+            for bound in parts
+            if bound.part.swaps_weights
+            for site in bound.weight_sites
+        }
+        watched = swapped | {site.layer: site.name for site in self._sites}
+        _check_hookable(network.layers, watched)
+        self.hooks = Hooks(self._sites, ((name, layer) for layer, name in swapped.items()))
+        self.hooked = bool(watched)
         self.surveyed = not self.parts
         self._index_sites()
 
-    def run(
-        self,
-        x: Tree,
-        substitutes: Mapping[str, Tensor],
-        noises: Mapping[Bound, Noise],
-        edits: Mapping[Bound, Edit],
-    ) -> Tree:
-        """Run the model. Transforms draw from ``noises``; ``edits`` act at the sites of other parts."""
-        if not self.parts:
+    def run(self, x: Tree, substitutes: Mapping[str, Tensor], edits: Edits) -> Tree:
+        """Run the model, with ``substitutes`` in place of the tensors that they name."""
+        if not self.hooked:
             return self.network(x, substitutes)
-        transforms: dict[Bound, Edit] = {
-            bound: partial(bound.part.apply, strength=bound.strength, noise=noise)
-            for bound, noise in noises.items()
-        }
-        transforms.update(edits)
+        if not self.surveyed:
+            return self._survey(x, substitutes, edits)
+        output = self._run(x, substitutes, partial(self._listen, edits))
+        if self.parts and not self.hooks.relay.heard and is_compiled(self.network.model):
+            raise CorralError(
+                "torch.compile is running a graph that it built before the objective's hooks were there, so "
+                "the recipe would do nothing. Call torch.compiler.reset() after building the objective."
+            )
+        return output
+
+    def _run(self, x: Tree, substitutes: Mapping[str, Tensor], listener: Listener) -> Tree:
+        relay = self.hooks.relay
+        relay.listener, relay.heard, relay.ran_last = listener, False, True
         try:
-            if not self.surveyed:
-                return self._survey(x, substitutes, transforms)
-            self.hooks.relay.listener = partial(self._listen, transforms)
             return self.network(x, substitutes)
         finally:
-            self.hooks.relay.listener = None
+            relay.listener = None
 
-    def _listen(
-        self, transforms: Mapping[Bound, Edit], layer: nn.Module, side: Side, activation: Tensor
-    ) -> Tensor:
-        for bound in self._parts_at.get((layer, side), ()):
-            if bound in transforms:
-                activation = self.network.across_members(transforms[bound], activation)
+    def _listen(self, edits: Edits, site: int, activation: Tensor) -> Tensor:
+        for part in self._parts_at[site]:
+            if (edit := edits[part]) is not None:
+                activation = self.network.across_members(edit, activation)
         return activation
 
-    def _survey(self, x: Tree, substitutes: Mapping[str, Tensor], transforms: Mapping[Bound, Edit]) -> Tree:
+    def _survey(self, x: Tree, substitutes: Mapping[str, Tensor], edits: Edits) -> Tree:
         """The first pass also drops default sites on the raw input, and refuses parts that never ran."""
-        reached: set[tuple[nn.Module, Side]] = set()
+        raw: dict[ActivationSite, bool] = {}
 
-        def listen(layer: nn.Module, side: Side, activation: Tensor) -> Tensor:
-            if side == "input" and (layer, side) not in reached and tracer.is_raw(activation):
-                for bound in self._parts_at.pop((layer, side), ()):
-                    bound.activation_sites = [
-                        site for site in bound.activation_sites if site.layer is not layer
-                    ]
-            reached.add((layer, side))
-            return self._listen(transforms, layer, side, activation)
+        def listen(index: int, activation: Tensor) -> Tensor:
+            site = self._sites[index]
+            raw.setdefault(site, site.side == "input" and tracer.is_raw(activation))
+            return activation if raw[site] else self._listen(edits, index, activation)
 
-        self.hooks.relay.listener = listen
-        with WeightTracer(self.network.layers, self.network.stacked) as tracer:
-            output = self.network(x, substitutes)
+        with uncompiled(), WeightTracer(self.network.layers, self.network.stacked) as tracer:
+            output = self._run(x, substitutes, listen)
         for bound in self.parts:
-            if not any((site.layer, site.side) in reached for site in bound.activation_sites):
+            if all(raw.get(site, True) for site in bound.activation_sites):
                 raise CorralError(
-                    f"{bound.part!r} would do nothing: the model called none of its hidden layers "
-                    f"{bound.site_names()}. Choose others with on=, and build the objective before compiling."
+                    f"{bound.part!r} would do nothing: of {bound.site_names()}, the model called none as a "
+                    f"hidden layer. Choose others with on=."
                 )
+        for bound in self.parts:
+            bound.activation_sites = [site for site in bound.activation_sites if not raw.get(site)]
+            silent = [str(site) for site in bound.activation_sites if site not in raw]
+            if silent and bound.part.on is not None:
+                warnings.warn(
+                    f"{bound.part!r} has sites that the model did not reach: {silent}.", stacklevel=2
+                )
+        self._index_sites()
         self.surveyed = True
         return output
 
     def _index_sites(self) -> None:
-        self._parts_at: dict[tuple[nn.Module, Side], list[Bound]] = defaultdict(list)
-        for bound in self.parts:
-            for site in bound.activation_sites:
-                self._parts_at[site.layer, site.side].append(bound)
+        chosen = [set(bound.activation_sites) for bound in self.parts]
+        self._parts_at = [[part for part, own in enumerate(chosen) if site in own] for site in self._sites]
+
+
+def _check_hookable(model: nn.Module, watched: Mapping[nn.Module, str]) -> None:
+    for block in model.modules() if watched else ():
+        # Hugging Face marks the blocks that it recomputes, so those are refused before any pass.
+        if getattr(block, "gradient_checkpointing", False) and _is_checkpointed_block(block):
+            for layer in block.modules():
+                if layer in watched:
+                    raise refuse_checkpointing(watched[layer])
+
+
+def _is_checkpointed_block(block: nn.Module) -> bool:
+    return any(base.__name__ == "GradientCheckpointingLayer" for base in type(block).__mro__)

@@ -1,7 +1,7 @@
 """A set of regularizers, held in the order in which they run."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from torch import nn
@@ -65,6 +65,8 @@ class Recipe:
         columns: list[tuple[Regularizer, dict[int, Any]]] = []
         for member, recipe in enumerate(recipes):
             for part in recipe:
+                if isinstance(part.strength, tuple):
+                    raise CorralError(f"stack takes each member's own recipe, but {part!r} is for several.")
                 blank = part.at(part.off)
                 strengths = next(
                     (found for key, found in columns if key == blank and member not in found), None
@@ -83,12 +85,12 @@ class Recipe:
 
     def named_in(self, model: nn.Module) -> "Recipe":
         """The recipe with each ``on=module`` replaced by that module's qualified name in ``model``."""
-        return Recipe(
-            *(
-                replace(part, on=name_modules(model, part.on)) if hasattr(part, "on") else part  # type: ignore[call-arg]
-                for part in self
-            )
-        )
+
+        def named(part: Regularizer) -> Regularizer:
+            selectors = [field.name for field in fields(part) if field.name in ("on", "to")]
+            return replace(part, **{name: name_modules(model, getattr(part, name)) for name in selectors})
+
+        return Recipe(*map(named, self))
 
     def to_json(self, model: nn.Module | None = None) -> str:
         """The recipe as JSON. ``model`` is needed to name the modules in any ``on=module``."""

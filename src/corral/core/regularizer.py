@@ -39,6 +39,9 @@ class Regularizer(PrintsAsCode):
         off: The strength at which the regularizer does nothing.
         allowed: The strengths that it accepts, as an interval such as ``"[0, 1)"``.
         rank: Its place within its kind, lowest first.
+        decays: It shrinks weights as an optimizer's ``weight_decay`` does, so having both warns.
+        reads_unlabelled: It learns from the inputs passed as ``unlabelled=``.
+        swaps_weights: It runs the model at other values of its weights.
     """
 
     strength: Strength
@@ -47,11 +50,13 @@ class Regularizer(PrintsAsCode):
     off: ClassVar[float] = 0.0
     allowed: ClassVar[str] = "[0, inf)"
     rank: ClassVar[int] = 50
+    decays: ClassVar[bool] = False
+    reads_unlabelled: ClassVar[bool] = False
+    swaps_weights: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            if isinstance(value := getattr(self, field.name), list):
-                object.__setattr__(self, field.name, tuple(value))
+            object.__setattr__(self, field.name, _frozen(getattr(self, field.name)))
         object.__setattr__(self, "strength", self._read_strength(self.strength))
         self.check()
 
@@ -101,12 +106,17 @@ class Regularizer(PrintsAsCode):
     def strengths_at(self, step: int) -> list[float]:
         """``member_strengths`` with the schedules read at ``step``."""
         return [
-            self._check_strength(each(step)) if callable(each) else each for each in self.member_strengths
+            self._check_strength(_plain(each(step))) if callable(each) else each
+            for each in self.member_strengths
         ]
 
+    def frozen_at(self, step: int) -> Self:
+        """The same regularizer with its schedules stopped at ``step``."""
+        strengths = self.strengths_at(step)
+        return self.at(strengths if isinstance(self.strength, tuple) else strengths[0])
+
     def _read_strength(self, strength: Any, nested: bool = False) -> Any:
-        if hasattr(strength, "tolist"):
-            strength = strength.tolist()
+        strength = _plain(strength)
         if isinstance(strength, tuple | list) and strength and not nested:
             return tuple(self._read_strength(each, nested=True) for each in strength)
         if isinstance(strength, Schedule):
@@ -123,6 +133,17 @@ class Regularizer(PrintsAsCode):
                 f"Give a number, a schedule, or one for each member; {self.off:g} switches it off."
             )
         return float(strength)
+
+
+def _frozen(value: Any) -> Any:
+    """Lists and NumPy's values as tuples and numbers, which print, compare and go into JSON."""
+    if type(value).__module__ == "numpy":
+        value = _plain(value)
+    return tuple(map(_frozen, value)) if type(value) in (list, tuple) else value
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _lies_in(value: Any, interval: str) -> bool:

@@ -1,14 +1,16 @@
 """From a model's output and a batch's labels to one data loss for each member."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from corral.core.batch import Labels
-from corral.core.losses import Loss, LossSpec, Target, as_loss
+from corral.core.losses import CallableLoss, Loss, LossSpec, Target, as_loss, main_tensor
 from corral.core.members import member_sum, per_member
+from corral.core.precision import widen
 from corral.core.trees import Tree
 from corral.errors import CorralError
 
@@ -31,6 +33,20 @@ class Criterion:
     def __init__(self, loss: LossSpec | Mapping[str, LossSpec]) -> None:
         specs = loss if isinstance(loss, Mapping) else {"": loss}
         self.tasks = {task: as_loss(spec) for task, spec in specs.items()}
+        if not self.tasks:
+            raise CorralError("A dict of losses needs at least one task, but it is empty.")
+
+    def shortcut(self, output: Tree, y: Tree) -> Tensor | None:
+        """One network's unweighted loss by the quickest route, or ``None`` if there is none."""
+        # Finding out whether it met a gap reads a value, which would stall any other device.
+        if "" not in self.tasks or not isinstance(y, Tensor) or not y.is_cpu:
+            return None
+        if isinstance(self.tasks[""], CallableLoss):
+            return None
+        loss = self.tasks[""].shortcut(
+            widen(output if isinstance(output, Tensor) else main_tensor(output)), y
+        )
+        return None if loss is None or math.isnan(loss.item()) else loss
 
     def __call__(
         self, output: Tree, labels: Sequence[Labels], rescore: Rescore | None = None
@@ -46,20 +62,54 @@ class Criterion:
     ) -> dict[str, tuple[Tensor, Tensor]]:
         """Each task's weighted sum of losses and sum of weights, which add up across batches."""
         totals: dict[str, tuple[Tensor, Tensor]] = {}
+        for task, losses, counted in self._scores(output, labels, rescore):
+            if counted is None:
+                total = member_sum(losses)
+                count = torch.full_like(total, losses.shape[1:].numel())
+            else:
+                total, count = member_sum(losses.where(counted != 0, 0) * counted), member_sum(counted)
+            if task in totals:
+                total, count = total + totals[task][0], count + totals[task][1]
+            totals[task] = total, count
+        return totals
+
+    def counts(self, output: Tree, labels: Sequence[Labels]) -> dict[str, Tensor]:
+        """The weight of each of a task's losses, which is 0 at a gap."""
+        counts: dict[str, Tensor] = {}
+        for task, losses, counted in self._scores(output, labels, None):
+            counts[task] = (torch.ones_like(losses) if counted is None else counted) + counts.get(task, 0)
+        return counts
+
+    def output_of(self, output: Tree, task: str) -> Tree:
+        """A task's output. A lone task needs no name for it."""
+        unnamed = len(self.tasks) == 1 and not (isinstance(output, Mapping) and task in output)
+        return output if unnamed else of_task(output, task, "output")
+
+    def predictions(self, output: Tree) -> list[Tensor]:
+        """Each task's raw output."""
+        return [main_tensor(self.output_of(output, task)) for task in self.tasks]
+
+    def _scores(
+        self, output: Tree, labels: Sequence[Labels], rescore: Rescore | None
+    ) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+        """Each task's losses against each set of labels, and their weights unless all are 1."""
         for task, loss in self.tasks.items():
-            prediction = loss.prepare(of_task(output, task, "output"), _target(labels[0].y, task))
+            prediction = loss.prepare(self.output_of(output, task), _target(labels[0].y, task, loss))
             for y, weight in labels:
-                target = loss.read(prediction, _target(y, task))
+                target = loss.read(prediction, _target(y, task, loss))
                 score = Score(loss, prediction, target.values, loss.score(prediction, target.values))
                 losses = rescore(score).losses if rescore else score.losses
-                counted = _counted(target, losses)
-                if weight is not None:
-                    counted = counted * per_member(weight, counted)
-                total, count = member_sum(losses.where(counted != 0, 0) * counted), member_sum(counted)
-                if task in totals:
-                    total, count = total + totals[task][0], count + totals[task][1]
-                totals[task] = total, count
-        return totals
+                if weight is None and losses.is_cpu and target.present.all():
+                    yield task, losses, None
+                elif weight is None:
+                    yield task, losses, _counted(target, losses)
+                elif weight.shape == losses.shape[: weight.ndim] and weight.ndim > 1:
+                    yield task, losses, _counted(target, losses) * per_member(weight, losses)
+                else:
+                    raise CorralError(
+                        f"weight needs one value for each of {losses.shape[1]} examples, but has shape "
+                        f"{list(weight.shape[1:])}. For class weights, pass class_weights[y]."
+                    )
 
 
 def of_task(tree: Tree, task: str, role: str) -> Tree:
@@ -74,9 +124,9 @@ def of_task(tree: Tree, task: str, role: str) -> Tree:
     return tree[task]
 
 
-def _target(y: Tree, task: str) -> Tensor:
+def _target(y: Tree, task: str, loss: Loss) -> Tree:
     target = of_task(y, task, "target")
-    if not isinstance(target, Tensor):
+    if not isinstance(target, Tensor) and not isinstance(loss, CallableLoss):
         raise CorralError(
             f"A target must be a tensor, but got {type(target).__name__}. For several, give a dict of losses."
         )
@@ -89,6 +139,7 @@ def _counted(target: Target, losses: Tensor) -> Tensor:
     if present.shape != losses.shape:
         # A loss per example covers all of its targets: it can skip padding, but not a filled-in NaN.
         by_example = present.reshape(*present.shape[:2], -1)
-        present = by_example.all(2) if target.values.is_floating_point() else by_example.any(2)
+        has_nans = isinstance(target.values, Tensor) and target.values.is_floating_point()
+        present = by_example.all(2) if has_nans else by_example.any(2)
         present = per_member(present, losses).expand_as(losses)
     return present.to(losses.dtype)

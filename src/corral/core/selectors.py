@@ -1,7 +1,7 @@
 """What ``on=`` means: which weights and which activations a regularizer acts on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal, TypeAlias
 
@@ -19,12 +19,15 @@ _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm
 
 @dataclass(frozen=True)
 class WeightSite:
-    """One selected parameter. Its methods take values with the member axis, ``[K, ...]``."""
+    """One selected parameter. Its methods take values with the member axis, ``[K, ...]``.
+
+    A tied weight goes by its first name, so two sites of one parameter are equal.
+    """
 
     name: str
-    layer: nn.Module
-    attribute: str
-    stacked: bool
+    layer: nn.Module = field(compare=False)
+    attribute: str = field(compare=False)
+    stacked: bool = field(compare=False)
 
     @property
     def parameter(self) -> Tensor:
@@ -43,7 +46,8 @@ class WeightSite:
     def exempt(self) -> bool:
         """Biases, norm gains and other vectors are left alone unless they are asked for."""
         is_vector = self.parameter.ndim - self.stacked < 2
-        return is_vector or isinstance(self.layer, _NORMS) or "bias" in self.attribute
+        is_gain = isinstance(self.layer, _NORMS) or self.attribute in ("weight_g", "original0")
+        return is_vector or is_gain or "bias" in self.attribute
 
     def sum_per_unit(self, values: Tensor) -> Tensor:
         """Sum over each unit's incoming weights. The result broadcasts against ``values``."""
@@ -52,6 +56,17 @@ class WeightSite:
     def sum_per_input(self, values: Tensor) -> Tensor:
         """Sum over the weights that read each input feature. The result broadcasts likewise."""
         return self._sum_per(values, first_axis=self._inputs_first)
+
+    def unit_rows(self, values: Tensor) -> Tensor:
+        """``[K, units, inputs]``: the weight as a matrix."""
+        values = values.transpose(1, 2) if self._inputs_first and values.ndim > 2 else values
+        return values.reshape(len(values), values.shape[1] if values.ndim > 1 else 1, -1)
+
+    def from_unit_rows(self, matrices: Tensor, like: Tensor) -> Tensor:
+        """The inverse of ``unit_rows``."""
+        if self._inputs_first and like.ndim > 2:
+            return matrices.reshape(like.transpose(1, 2).shape).transpose(1, 2)
+        return matrices.reshape(like.shape)
 
     @property
     def _inputs_first(self) -> bool:
@@ -69,11 +84,11 @@ class WeightSite:
         return sums.expand(-1, -1, grouped.shape[2], *sums.shape[3:]).flatten(1, 2)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class ActivationSite:
     """The input or the output of one selected layer."""
 
-    name: str
+    name: str = field(compare=False)
     layer: nn.Module
     side: Side
 
@@ -81,13 +96,13 @@ class ActivationSite:
         return f"{self.side} of {self.name or 'the model'}"
 
 
-def select_weights(model: nn.Module, on: Selector, stacked: bool) -> list[WeightSite]:
-    """The trainable weights that ``on`` names, a tied one only once."""
+def select_weights(model: nn.Module, on: Selector, stacked: bool, frozen: bool = False) -> list[WeightSite]:
+    """The weights that ``on`` names, a tied one only once. Only trainable ones, unless ``frozen``."""
     sites = [
         WeightSite(f"{path}.{attribute}".lstrip("."), layer, attribute, stacked)
         for path, layer in model.named_modules(remove_duplicate=False)
         for attribute, parameter in layer.named_parameters(recurse=False)
-        if parameter.requires_grad
+        if parameter.requires_grad or frozen
     ]
     chosen: dict[int, WeightSite] = {}
     for selector in _each(on):
@@ -105,7 +120,8 @@ def select_weights(model: nn.Module, on: Selector, stacked: bool) -> list[Weight
             raise _no_match(selector, "trainable weight", [site.name for site in sites])
         for site in matches:
             chosen.setdefault(id(site.parameter), site)
-    return list(chosen.values())
+    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return [replace(site, name=first_names[key]) for key, site in chosen.items()]
 
 
 def select_activations(model: nn.Module, on: Selector, side: Side) -> list[ActivationSite]:

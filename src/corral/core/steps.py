@@ -1,11 +1,11 @@
 """How far an optimizer moves each coordinate for a unit of gradient."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from corral.core.precision import widen
 from corral.core.selectors import WeightSite
 from corral.errors import CorralError
 
@@ -23,8 +23,7 @@ class StepSource(Protocol):
         ...
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """One optimizer step on one weight, as an ``Update`` sees it."""
 
     site: WeightSite
@@ -46,11 +45,15 @@ class TorchSteps:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
-        self._group_of = {
-            id(parameter): index
-            for index, group in enumerate(optimizer.param_groups)
-            for parameter in group["params"]
-        }
+        self._sizes: list[int] = []
+        self.index_parameters()
+
+    def index_parameters(self) -> None:
+        """Find each parameter's group, again if the optimizer has gained some."""
+        groups = self.optimizer.param_groups
+        if (sizes := [len(group["params"]) for group in groups]) != self._sizes:
+            self._sizes = sizes
+            self._group_of = {id(p): index for index, group in enumerate(groups) for p in group["params"]}
 
     def group(self, parameter: Tensor) -> dict[str, Any] | None:
         """The parameter group that holds ``parameter``, if any does."""
@@ -64,26 +67,32 @@ class TorchSteps:
         return self.optimizer.param_groups[self._group_of[id(parameter)]]["lr"]
 
     def step_size(self, parameter: Tensor) -> Tensor | float:
-        group, state = (
-            self.optimizer.param_groups[self._group_of[id(parameter)]],
-            self.optimizer.state[parameter],
-        )
+        optimizer = self.optimizer
+        group = optimizer.param_groups[self._group_of[id(parameter)]]
         rate = group["lr"]
-        if isinstance(self.optimizer, torch.optim.SGD):
+        if isinstance(optimizer, torch.optim.SGD):
             return rate * (1 - group["dampening"]) / (1 - group["momentum"]) if group["momentum"] else rate
-        if isinstance(self.optimizer, torch.optim.Adam):
-            second_moment = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
-            steps = state["step"].to(torch.promote_types(second_moment.dtype, torch.float32))
-            return adam_step_size(rate, second_moment, group["betas"][1] ** steps, group["eps"])
+        state = optimizer.state[parameter]
+        if isinstance(optimizer, torch.optim.Adam):
+            second_moment = widen(state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"])
+            bias = group["betas"][1] ** state["step"].to(second_moment.dtype)
+            return adam_step_size(rate, second_moment, bias, group["eps"])
+        if isinstance(optimizer, torch.optim.RMSprop):
+            variance = state["square_avg"] - (state["grad_avg"].square() if group["centered"] else 0)
+            return rate / (1 - group["momentum"]) / (variance.clamp_min(0).sqrt() + group["eps"])
+        if isinstance(optimizer, torch.optim.Adagrad):
+            return rate / (1 + (state["step"] - 1) * group["lr_decay"]) / (state["sum"].sqrt() + group["eps"])
         raise self.unknown_step_size()
 
     def knows_step_size(self) -> bool:
-        return isinstance(self.optimizer, torch.optim.SGD | torch.optim.Adam)
+        known = (torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad)
+        return isinstance(self.optimizer, known)
 
     def unknown_step_size(self) -> CorralError:
         return CorralError(
-            f"A proximal step needs the optimizer's step for each coordinate, which is known for SGD, Adam "
-            f"and AdamW, not {type(self.optimizer).__name__}. Pass proximal=False for a plain penalty."
+            f"A proximal step needs the optimizer's step for each coordinate, which is known for SGD, Adam, "
+            f"AdamW, RMSprop and Adagrad, not {type(self.optimizer).__name__}. "
+            f"Pass proximal=False for a plain penalty."
         )
 
 

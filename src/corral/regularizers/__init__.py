@@ -1,31 +1,64 @@
 """The catalogue: one file for each family."""
 
+from corral.regularizers.adversarial import FGSM, PGD, VAT
 from corral.regularizers.augment import Augment
 from corral.regularizers.averages import EMA, SWA
-from corral.regularizers.constraints import MaxNorm
+from corral.regularizers.constraints import MaxNorm, NormBall, NormBudget
 from corral.regularizers.decay import L2, WeightDecay
-from corral.regularizers.dropout import Dropout
+from corral.regularizers.dropout import DropConnect, Dropout, RDrop
 from corral.regularizers.images import Affine, Cutout, Mirror, Shift
-from corral.regularizers.labels import LabelSmoothing
-from corral.regularizers.lasso import L1
+from corral.regularizers.jacobians import GradientPenalty, JacobianPenalty, TangentProp
+from corral.regularizers.labels import LabelNoise, LabelSmoothing
+from corral.regularizers.lasso import L1, GroupLasso
 from corral.regularizers.mixing import CutMix, Mixup
-from corral.regularizers.noise import InputNoise
+from corral.regularizers.noise import ActivationNoise, InputNoise, SwapNoise, WeightNoise
+from corral.regularizers.prediction import adversarial_examples, monte_carlo, robust_accuracy
+from corral.regularizers.sharpness import SharpnessAware
+from corral.regularizers.sparsity import SparseActivations, TopK, orthogonal_matching_pursuit, top_k
+from corral.regularizers.tangents import image_tangents
+from corral.regularizers.tying import Tie, share
 
 __all__ = [
     "EMA",
+    "FGSM",
     "L1",
     "L2",
+    "PGD",
     "SWA",
+    "VAT",
+    "ActivationNoise",
     "Affine",
     "Augment",
     "CutMix",
     "Cutout",
+    "DropConnect",
     "Dropout",
+    "GradientPenalty",
+    "GroupLasso",
     "InputNoise",
+    "JacobianPenalty",
+    "LabelNoise",
     "LabelSmoothing",
     "MaxNorm",
     "Mirror",
     "Mixup",
+    "NormBall",
+    "NormBudget",
+    "RDrop",
+    "SharpnessAware",
     "Shift",
+    "SparseActivations",
+    "SwapNoise",
+    "TangentProp",
+    "Tie",
+    "TopK",
     "WeightDecay",
+    "WeightNoise",
+    "adversarial_examples",
+    "image_tangents",
+    "monte_carlo",
+    "orthogonal_matching_pursuit",
+    "robust_accuracy",
+    "share",
+    "top_k",
 ]

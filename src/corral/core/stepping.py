@@ -1,0 +1,60 @@
+"""What happens around an optimizer step: updates, projections, state and the average."""
+
+from torch import Tensor
+
+from corral.core.averaging import RunningMean
+from corral.core.bound import Bound
+from corral.core.plan import Plan
+from corral.core.regularizer import Kind
+from corral.core.steps import Step, StepSource
+
+
+class Stepper:
+    """Counts steps, and runs the parts that act at each.
+
+    Several optimizers make one step between them. It ends when all have stepped, or at the next
+    call if some sit it out.
+    """
+
+    def __init__(self, plan: Plan, average: RunningMean | None) -> None:
+        self.plan, self.average = plan, average
+        self.steps = self.calls = self.calls_since_step = 0
+        self.stepped: list[int] = []
+        updates = plan.parts[Kind.UPDATE]
+        self._early = [bound for bound in updates if bound.part.before_step]
+        self._late = [bound for bound in updates if not bound.part.before_step]
+        self._stateful = [bound for bound in plan.parts[Kind.LOSS_TERM] if bound.state is not None]
+
+    def before(self, source: StepSource) -> None:
+        _update(self._early, source)
+
+    def after(self, source: StepSource, optimizers: int) -> None:
+        _update(self._late, source)
+        for bound in self.plan.parts[Kind.PROJECTION]:
+            for site, weight in bound.weights().items():
+                _assign(weight, bound.part.project(weight, bound.strength, site))
+        self.stepped.append(id(source))
+        if len(self.stepped) >= optimizers:
+            self.end_step()
+
+    def end_step(self) -> None:
+        self.steps, self.calls_since_step = self.steps + 1, 0
+        self.stepped.clear()
+        for bound in self._stateful:
+            bound.part.advance(bound.state, bound.weights(), bound.strength)
+        if self.average is not None:
+            (bound,) = self.plan.parts[Kind.AVERAGE]
+            self.average.blend(bound.part.share(bound.strength, self.steps))
+
+
+def _update(parts: list[Bound], source: StepSource) -> None:
+    for bound in parts:
+        for site in bound.weight_sites:
+            if source.moves(parameter := site.parameter):
+                weight = site.with_members(parameter)
+                _assign(weight, bound.part.update(weight, bound.strength, Step(site, source)))
+
+
+def _assign(weight: Tensor, values: Tensor) -> None:
+    if values is not weight:
+        weight.copy_(values)

@@ -1,0 +1,64 @@
+"""Where a term perturbs or differentiates: the inputs or, for tokens, an embedding's output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from corral.core import LossTerm, View, member_sum, per_member
+from corral.core.precision import widen
+from corral.core.selectors import ActivationSite, Selector, select_activations
+from corral.core.trees import Tree
+from corral.regularizers.inputs import float_inputs, map_float_inputs
+
+
+@dataclass(frozen=True)
+class AtInputs(LossTerm):
+    """A term that works on the floating-point inputs, or on the outputs of the layers in ``on=``."""
+
+    on: Selector = field(default=None, kw_only=True)
+
+    takes_gradients = True
+
+    def activation_sites(self, model: nn.Module) -> list[ActivationSite]:
+        return [] if self.on is None else select_activations(model, self.on, "output")
+
+    def points(self, view: View) -> list[Tensor]:
+        """The values there, as the first pass used them."""
+        return float_inputs(self, view.batch.x) if self.on is None else view.activations
+
+    def forward_shifted(self, view: View, shifts: Sequence[Tensor], x: Tree = None, **options: Any) -> Tree:
+        """Run the model with ``shifts`` added to the points."""
+        remaining = iter(shifts)
+
+        def shift(values: Tensor) -> Tensor:
+            return (values + next(remaining)).to(values.dtype)
+
+        x = view.batch.x if x is None else x
+        if self.on is not None:
+            return view.forward(x, edit=shift, **options)
+        return view.forward(map_float_inputs(self, lambda values: shift(values.detach()), x), **options)
+
+    def differentiable_pass(self, view: View, **options: Any) -> tuple[Tree, list[Tensor]]:
+        """An output in which each example depends on its own points only, and those points."""
+        if not view.batch_norms:
+            return view.output, self.points(view)
+        shifts = [torch.zeros_like(values, requires_grad=True) for values in self.points(view)]
+        return self.forward_shifted(view, shifts, independent=True, **options), shifts
+
+
+def example_norms(values: Sequence[Tensor]) -> Tensor:
+    """``[K, B]``: each example's L2 norm over all of ``values``."""
+    squares = [member_sum(widen(each).square().flatten(0, 1)).view(each.shape[:2]) for each in values]
+    return torch.stack(squares).sum(0).sqrt()
+
+
+def unit_directions(values: Sequence[Tensor]) -> list[Tensor]:
+    """``values`` scaled so that each example has length 1, or left at zero."""
+    # Small gradients would underflow when squared.
+    peaks = torch.stack([widen(each).abs().reshape(*each.shape[:2], -1).amax(2) for each in values]).amax(0)
+    scaled = [each / per_member(peaks.clamp_min(1e-37), each) for each in values]
+    norms = example_norms(scaled).clamp_min(1e-12)
+    return [each / per_member(norms, each) for each in scaled]
