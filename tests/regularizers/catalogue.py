@@ -7,7 +7,7 @@ import corral
 
 
 def squash(x):
-    return x * torch.rand(len(x), *[1] * (x.ndim - 1), dtype=x.dtype)
+    return x * torch.rand(len(x), *[1] * (x.ndim - 1), dtype=x.dtype, device=x.device)
 
 
 def rescale(x, t):

@@ -1,5 +1,6 @@
 """Forward hooks that hand activations to the pass that is running, and otherwise do nothing."""
 
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -43,11 +44,12 @@ class Relay:
     Attributes:
         heard: Whether an activation has reached the listener since this was last cleared.
         ran_last: Whether the model's latest forward pass was the objective's.
+        surveying: Whether this is the first pass, which can afford to look for a checkpoint.
     """
 
     def __init__(self) -> None:
         self.listener: Listener | None = None
-        self.heard = self.ran_last = False
+        self.heard = self.ran_last = self.surveying = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Relay, ()
@@ -68,6 +70,8 @@ class _Tap:
     def on_entry(self, layer: nn.Module, args: Any) -> None:
         if self.relay.listener is None:
             self._idle()
+        elif self.relay.surveying:
+            self._refuse_checkpoint()
 
     def on_input(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.relay.listener is None:
@@ -77,7 +81,15 @@ class _Tap:
     def on_output(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         return self._idle() if self.relay.listener is None else self._pass_on(output)
 
+    def _refuse_checkpoint(self) -> None:
+        if any(
+            frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+            for frame, _ in traceback.walk_stack(None)
+        ):
+            raise refuse_checkpointing(self.name)
+
     def _idle(self) -> None:
+        """Checkpointing that began after the first pass shows only now, in its recompute."""
         if torch.compiler.is_compiling() or not self.relay.ran_last:
             return
         if torch._C._current_graph_task_id() != -1:  # a forward pass inside a backward pass
@@ -88,6 +100,8 @@ class _Tap:
         """Recurrent, attention and Hugging Face layers put the activation first among several values."""
         if isinstance(value, Tensor):
             self.relay.heard = True
+            if self.relay.surveying:
+                self._refuse_checkpoint()
             return self.relay.listener(self.index, value)  # type: ignore[misc]
         if isinstance(value, PackedSequence):
             return value._replace(data=self._pass_on(value.data))

@@ -273,7 +273,9 @@ def _batch_shape(prediction: Tree, y: Tree) -> torch.Size:
 
 def _holds_classes(logits: Tensor, y: Tensor, axis: int) -> bool:
     if y.shape == logits.shape and y.is_floating_point():
-        return bool(((y.sum(axis) - 1).abs() < 1e-2).any())
+        totals = y.sum(axis)
+        totals = totals[totals > 0]  # the rest are gaps
+        return bool(((totals - 1).abs() < 1e-2).all())
     return logits.select(axis, 0).shape == y.shape
 
 

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -323,7 +322,7 @@ class _LastCall:
 def _member_seeds(seed: int | Sequence[int] | None, members: int) -> list[int] | None:
     if seed is None:
         return None
-    seeds = [int(seed) + k for k in range(members)] if isinstance(seed, Integral) else list(map(int, seed))
+    seeds = list(map(int, seed)) if isinstance(seed, Iterable) else [int(seed) + k for k in range(members)]
     if len(seeds) != members:
         raise CorralError(f"Give one seed, or one for each of the {members} member(s), but got {len(seeds)}.")
     return seeds

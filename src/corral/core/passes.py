@@ -40,7 +40,7 @@ class Passes:
         _check_hookable(network.layers, watched)
         self.hooks = Hooks(self._sites, ((name, layer) for layer, name in swapped.items()))
         self.hooked = bool(watched)
-        self.surveyed = not self.parts
+        self.surveyed = not self.hooked
         self._index_sites()
 
     def run(self, x: Tree, substitutes: Mapping[str, Tensor], edits: Edits) -> Tree:
@@ -59,7 +59,8 @@ class Passes:
 
     def _run(self, x: Tree, substitutes: Mapping[str, Tensor], listener: Listener) -> Tree:
         relay = self.hooks.relay
-        relay.listener, relay.heard, relay.ran_last = listener, False, True
+        relay.listener, relay.surveying = listener, not self.surveyed
+        relay.heard, relay.ran_last = False, True
         try:
             return self.network(x, substitutes)
         finally:

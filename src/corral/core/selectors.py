@@ -78,10 +78,14 @@ class WeightSite:
             return values
         if first_axis:
             return values.sum(tuple(range(2, values.ndim)), keepdim=True)
+        groups = getattr(self.layer, "groups", 1)
+        if groups == 1:
+            return values.sum((1, *range(3, values.ndim)), keepdim=True)
         # Along the second axis, each group of a convolution has channels of its own.
-        grouped = values.unflatten(1, (getattr(self.layer, "groups", 1), -1))
-        sums = grouped.sum((2, *range(4, grouped.ndim)), keepdim=True)
-        return sums.expand(-1, -1, grouped.shape[2], *sums.shape[3:]).flatten(1, 2)
+        grouped = values.unflatten(1, (groups, -1))
+        sums = grouped.sum((2, *range(4, grouped.ndim)))
+        sums = sums.view(*sums.shape, *[1] * (values.ndim - 3))
+        return sums.repeat_interleave(grouped.shape[2], 1)
 
 
 @dataclass(frozen=True)
@@ -141,7 +145,7 @@ def select_activations(model: nn.Module, on: Selector, side: Side) -> list[Activ
     return [ActivationSite(name, layer, side) for layer, name in chosen.items()]
 
 
-def name_modules(model: nn.Module, on: Selector) -> Selector:
+def name_modules(model: nn.Module, on: Any) -> Any:
     """``on`` with each module of ``model`` replaced by its qualified name."""
     names: dict[Any, Any] = {layer: name for name, layer in model.named_modules()}
     if isinstance(on, tuple):
@@ -156,7 +160,7 @@ def _each(on: Any) -> Sequence[Any]:
 def _match_layers(model: nn.Module, selector: object) -> dict[str, nn.Module]:
     layers: list[tuple[str, Any]] = list(model.named_modules(remove_duplicate=False))
     if isinstance(selector, type):
-        return {name: layer for name, layer in layers if isinstance(layer, selector)}
+        return {name: layer for name, layer in layers if issubclass(type(layer), selector)}
     if isinstance(selector, nn.Module):
         return {name: layer for name, layer in layers if layer is selector}
     if isinstance(selector, str):

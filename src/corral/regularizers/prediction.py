@@ -54,7 +54,8 @@ def monte_carlo(
         if len(model.criterion.tasks) > 1:
             raise CorralError("monte_carlo predicts one task. Pass a module that returns that task's output.")
         now = Recipe(*(part.frozen_at(model.steps) for part in model.recipe))
-        model, recipe, (loss,) = model.model, recipe or now, model.criterion.tasks.values()
+        (loss,), recipe = model.criterion.tasks.values(), recipe or now
+        model = model.model
     scoring = as_loss(loss)
     has_classes = isinstance(scoring, CrossEntropy | BinaryCrossEntropy)
     if samples < 2 or mean not in ("arithmetic", "geometric")[: 1 + has_classes]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +40,7 @@ def image_tangents(images: Tensor, names: Sequence[str] = IMAGE_TANGENTS, blur: 
         along_u, along_v = smooth_down @ images @ slope_across.T, slope_down @ images @ smooth_across.T
     u = torch.arange(width, device=images.device) - (width - 1) / 2
     v = torch.arange(height, device=images.device)[:, None] - (height - 1) / 2
-    factors = [(1, 0), (0, 1), (v, -u), (u, v), (u, -v), (v, u), (along_u, along_v)]
+    factors: list[tuple[Any, Any]] = [(1, 0), (0, 1), (v, -u), (u, v), (u, -v), (v, u), (along_u, along_v)]
     chosen = (factors[IMAGE_TANGENTS.index(name)] for name in names)
     return torch.stack([first * along_u + second * along_v for first, second in chosen], 1)
 
