@@ -23,8 +23,8 @@ class Encoded(NamedTuple):
     Attributes:
         numbers: float32: softly clipped and standardised, with the median for a gap. The columns
             that have a position come first.
-        positions: float32: for each column of more than two values, where a value lies among the
-            column's bins, from -1 to 1. It is close to the rank.
+        positions: float32: for each column of more than two values, the middle of the value's
+            bin, on a scale from -1 to 1.
         flags: bool: one for each column that had gaps in training, and for each common category.
         codes: int32: the categorical columns that have too many levels for flags alone.
     """
@@ -36,11 +36,12 @@ class Encoded(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The sizes of an ``Encoded``: two widths, each position's bins and each code's levels."""
+    """What a network must know of an ``Encoded``: two widths, the bins, and each code's levels."""
 
     numbers: int
     flags: int
     bin_counts: list[int]
+    bin_ranks: np.ndarray
     level_counts: list[int]
 
 
@@ -51,7 +52,8 @@ class Encoder:
     Attributes:
         order: The numeric columns, those with bins first.
         centre, scale: Standardise each of them after clipping.
-        knots: For each binned column, its least value, bin edges and greatest value; NaN pads the rest.
+        edges: For each binned column, the edges between its bins, padded with infinity.
+        ranks: For each of its bins, the normal quantile of the rank of its rows, standardised.
         gappy: The numeric columns that get a flag for gaps.
         flagged: [2, flags]: the categorical column and the code of each other flag.
         embedded: [2, columns]: the index and the number of codes of each column with many levels.
@@ -60,7 +62,8 @@ class Encoder:
     order: np.ndarray
     centre: np.ndarray
     scale: np.ndarray
-    knots: np.ndarray
+    edges: np.ndarray
+    ranks: np.ndarray
     gappy: np.ndarray
     flagged: np.ndarray
     embedded: np.ndarray
@@ -68,41 +71,40 @@ class Encoder:
     @classmethod
     def fit(cls, features: Features, cardinalities: list[int]) -> "Encoder":
         sample = features.numbers[spread_rows(len(features), _SAMPLE_ROWS)]
-        found = [_knots(column[~np.isnan(column)]) for column in np.sort(sample.T, axis=1)]
+        found = [_bins(column[~np.isnan(column)]) for column in np.sort(sample.T, axis=1)]
         order = np.argsort([each is None for each in found], kind="stable")
         binned = [each for each in found if each is not None]
-        knots = np.full((len(binned), _BINS + 1), np.nan)
-        for row, each in zip(knots, binned, strict=True):
-            row[: len(each)] = each
+        most = max((len(ranks) for _, ranks in binned), default=1)
+        edges, ranks = np.full((len(binned), most - 1), np.inf), np.zeros((len(binned), most), np.float32)
+        for column, (own_edges, own_ranks) in enumerate(binned):
+            edges[column, : len(own_edges)], ranks[column, : len(own_ranks)] = own_edges, own_ranks
         clipped = _soft_clip(np.nan_to_num(sample[:, order]))
         scale = _SPREAD / np.maximum(clipped.std(axis=0), _LEAST_DEVIATION)
         gappy = np.flatnonzero(np.isnan(features.numbers).any(axis=0))
-        return cls(order, clipped.mean(axis=0), scale, knots, gappy, *_split_levels(features, cardinalities))
+        return cls(
+            order, clipped.mean(axis=0), scale, edges, ranks, gappy, *_split_levels(features, cardinalities)
+        )
 
     @cached_property
     def layout(self) -> Layout:
-        bin_counts = (~np.isnan(self.knots)).sum(axis=1) - 1
+        bin_counts = np.isfinite(self.edges).sum(axis=1) + 1
         flags = len(self.gappy) + self.flagged.shape[1]
-        return Layout(len(self.order), flags, bin_counts.tolist(), self.embedded[1].tolist())
-
-    @cached_property
-    def _curves(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        counts = self.layout.bin_counts
-        return [(row[: n + 1], np.linspace(-1, 1, n + 1)) for row, n in zip(self.knots, counts, strict=True)]
+        return Layout(len(self.order), flags, bin_counts.tolist(), self.ranks, self.embedded[1].tolist())
 
     def apply(self, features: Features) -> Encoded:
         """Encode rows, each on its own."""
         rows, layout = len(features), self.layout
         numbers = np.empty((rows, layout.numbers), np.float32)
-        positions = np.empty((rows, len(self.knots)), np.float32)
+        positions = np.empty((rows, len(self.edges)), np.float32)
         flags = np.empty((rows, layout.flags), bool)
         step = max(_BLOCK_CELLS // (1 + layout.numbers + layout.flags), 1000)
         for block in (slice(start, start + step) for start in range(0, rows, step)):
             gaps = np.isnan(features.numbers[block])
             values = np.where(gaps, 0, features.numbers[block])[:, self.order]
             numbers[block] = (_soft_clip(values) - self.centre) * self.scale
-            for column, curve in enumerate(self._curves):
-                positions[block, column] = np.interp(values[:, column], *curve)
+            for column, edges in enumerate(self.edges):
+                positions[block, column] = edges.searchsorted(values[:, column])
+            positions[block] = (2 * positions[block] + 1) / layout.bin_counts - 1
             flags[block, : len(self.gappy)] = gaps[:, self.gappy]
             flags[block, len(self.gappy) :] = features.codes[block][:, self.flagged[0]] == self.flagged[1]
         return Encoded(numbers, positions, flags, np.ascontiguousarray(features.codes[:, self.embedded[0]]))
@@ -112,11 +114,14 @@ def _soft_clip(values: np.ndarray) -> np.ndarray:
     return values / np.sqrt(1 + np.square(values / _SOFT_LIMIT))
 
 
-def _knots(ordered: np.ndarray) -> np.ndarray | None:
-    """Edges lie midway between values. Half split the rows evenly, and half the distinct values.
+def _bins(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """A column's edges and ranks, if it has more than two values.
 
-    The second half gives rare values bins of their own in a column that is mostly one value.
+    Edges lie midway between values. Half split the rows evenly, and half the distinct values,
+    which gives rare values bins of their own in a column that is mostly one value.
     """
+    from scipy.special import ndtri
+
     distinct = np.unique(ordered).astype(np.float64)
     if len(distinct) <= 2:
         return None
@@ -125,7 +130,11 @@ def _knots(ordered: np.ndarray) -> np.ndarray | None:
         shares = np.arange(1, _BINS // 2) / (_BINS // 2)
         by_rows = distinct.searchsorted(ordered[(shares * len(ordered)).astype(int)])
         upper = np.union1d(by_rows[by_rows > 0], (shares * len(distinct)).astype(int))
-    return np.concatenate([distinct[:1], (distinct[upper - 1] + distinct[upper]) / 2, distinct[-1:]])
+    edges = (distinct[upper - 1] + distinct[upper]) / 2
+    shares = np.diff(ordered.searchsorted(distinct[upper]), prepend=0, append=len(ordered)) / len(ordered)
+    ranks = ndtri((shares.cumsum() - shares / 2).clip(1e-3, 1 - 1e-3))
+    ranks -= shares @ ranks
+    return edges, ranks * _SPREAD / max((shares @ ranks**2) ** 0.5, _LEAST_DEVIATION)
 
 
 def _split_levels(features: Features, cardinalities: list[int]) -> tuple[np.ndarray, np.ndarray]:

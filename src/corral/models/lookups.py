@@ -10,8 +10,23 @@ from corral.core import Noise
 _INITIAL_JUMP = 0.01
 
 
+class Bins(nn.Module):
+    """From positions ``[K, B, q]``, which run from -1 to 1, to bin numbers ``[K, q, B]``."""
+
+    half_counts: Tensor
+
+    def __init__(self, bin_counts: Sequence[int]) -> None:
+        super().__init__()
+        counts = torch.tensor(bin_counts, dtype=torch.float32)
+        self.register_buffer("half_counts", counts[:, None] / 2, persistent=False)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        inside = positions.detach().mT.contiguous().nan_to_num().clamp_(-1, 0.999)
+        return torch.addcmul(self.half_counts, inside, self.half_counts).long()
+
+
 class StepFunctions(nn.Module):
-    """``outputs`` learned step functions of each number: ``[K, B, q] -> [K, B, outputs · q]``.
+    """``outputs`` learned step functions of each bin number: ``[K, q, B] -> [K, B, outputs · q]``.
 
     The parameters are the jumps between neighbouring bins, so a gradient moves a whole side of a
     threshold at once, as a tree's split does. This is close to the piecewise-linear embedding of
@@ -19,19 +34,13 @@ class StepFunctions(nn.Module):
     not grow with the number of bins.
     """
 
-    half_counts: Tensor
-
     def __init__(self, members: int, bin_counts: Sequence[int], outputs: int, noise: Noise) -> None:
         super().__init__()
         self.out_features = outputs * len(bin_counts)
         shape = (members, outputs, len(bin_counts), max(bin_counts))
         self.jumps = nn.Parameter(noise.normal(shape) * _INITIAL_JUMP)
-        counts = torch.tensor(bin_counts, dtype=torch.float32, device=noise.device)
-        self.register_buffer("half_counts", counts[:, None] / 2, persistent=False)
 
-    def forward(self, positions: Tensor) -> Tensor:
-        """``positions`` run from -1 to 1 over each column's bins."""
-        bins = positions.detach().mT.clamp(-1, 0.999).contiguous().add_(1).mul_(self.half_counts).long()
+    def forward(self, bins: Tensor) -> Tensor:
         heights = self.jumps.cumsum(3)
         heights = heights - heights.mean(3, keepdim=True)
         return heights.gather(3, bins[:, None].expand(-1, heights.shape[1], -1, -1)).flatten(1, 2).mT

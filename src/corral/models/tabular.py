@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from corral.core import Noise, Population
 from corral.models.layers import StackedLinear
-from corral.models.lookups import LevelVectors, StepFunctions
+from corral.models.lookups import Bins, LevelVectors, StepFunctions
 
-_POSITION_GAIN = 1.4  # gives evenly spread positions the deviation that the numbers have
+if TYPE_CHECKING:
+    from corral.data.encoding import Layout
 
 
 @dataclass(frozen=True)
@@ -39,23 +41,26 @@ class TableNetwork(Population):
     ``activations.*`` and ``heads.*``.
 
     Args:
-        layout: The number of numbers and of flags, each position's bins and each code's levels.
         priors: Each head's outputs before training.
         seeds: One for each member.
     """
 
+    bin_ranks: Tensor
+
     def __init__(
         self,
         architecture: Architecture,
-        layout: tuple[int, int, list[int], list[int]],
+        layout: "Layout",
         priors: Mapping[str, Tensor],
         seeds: Sequence[int],
     ) -> None:
         super().__init__()
         self.architecture, self.size = architecture, len(seeds)
-        numbers, flags, bin_counts, level_counts = layout
+        numbers, flags, bin_counts, bin_ranks, level_counts = layout
         noise, width = Noise(torch.device("cpu"), seeds), architecture.width
         self.input_scale = nn.Parameter(torch.ones(self.size, numbers + flags, dtype=torch.float32))
+        self.bins = Bins(bin_counts)
+        self.register_buffer("bin_ranks", torch.tensor(bin_ranks), persistent=False)
         self.steps = self.levels = None
         if bin_counts and architecture.step_functions:
             self.steps = StepFunctions(self.size, bin_counts, architecture.step_functions, noise)
@@ -71,13 +76,14 @@ class TableNetwork(Population):
             head.bias.detach().copy_(prior)
 
     def forward(self, numbers: Tensor, positions: Tensor, flags: Tensor, codes: Tensor) -> dict[str, Tensor]:
-        binned = positions.shape[2]
-        ranked = numbers[..., :binned].lerp(positions * _POSITION_GAIN, self.architecture.ranked)
-        inputs = [
-            torch.cat([ranked, numbers[..., binned:], flags.to(numbers.dtype)], 2) * self.input_scale[:, None]
-        ]
+        bins, binned = self.bins(positions), positions.shape[2]
+        columns = [numbers]
+        if binned and self.architecture.ranked:
+            ranks = self.bin_ranks.expand(self.size, -1, -1).gather(2, bins).mT
+            columns = [numbers[..., :binned].lerp(ranks, self.architecture.ranked), numbers[..., binned:]]
+        inputs = [torch.cat([*columns, flags.to(numbers.dtype)], 2) * self.input_scale[:, None]]
         if self.steps is not None:
-            inputs.append(self.steps(positions))
+            inputs.append(self.steps(bins))
         if self.levels is not None:
             inputs.append(self.levels(codes))
         hidden = torch.cat(inputs, 2) if len(inputs) > 1 else inputs[0]

@@ -14,6 +14,7 @@ from corral.tuning.tables.problem import Problem
 Effort = Literal["fast", "default", "high"]
 
 _MOST_LOOKUPS = 128
+_ROWS_BEFORE_WIDENING = 50_000
 
 
 @dataclass(frozen=True)
@@ -37,29 +38,40 @@ class Style:
 
 @dataclass(frozen=True)
 class Plan:
-    """What an effort buys."""
+    """What an effort buys: how many of each style's variants, and factors on its steps and width."""
 
     styles: tuple[Style, ...]
     folds: int = 4
+    variants: int = 1
     length: float = 1.0
+    breadth: float = 1.0
 
 
+# Deep, on the numbers as they are, with lookups that learn slowly: for smooth interactions.
 _SMOOTH = Style(
-    Architecture(width=80, depth=3, step_functions=2, ranked=0.0),
-    (Variant(decay=0.05, dropout=0.0, lookup_rate=0.004), Variant(decay=0.3, dropout=0.0, lookup_rate=0.002)),
-    length=0.8,
+    Architecture(width=80, depth=3, step_functions=2, ranked=0.0, quantiles=1),
+    (Variant(decay=0.05, dropout=0.0, lookup_rate=0.004), Variant(decay=0.1, dropout=0.1, lookup_rate=0.001)),
+    length=0.9,
 )
+# On ranks, with lookups that learn fast: for skewed columns, thresholds and outliers, where trees do well.
 _SHARP = Style(
     Architecture(width=48, depth=2, step_functions=3, ranked=1.0),
-    (Variant(decay=0.05, dropout=0.05, lookup_rate=0.02), Variant(decay=0.4, dropout=0.2, lookup_rate=0.01)),
+    (
+        Variant(decay=0.05, dropout=0.05, lookup_rate=0.02),
+        Variant(decay=0.2, dropout=0.15, lookup_rate=0.005),
+    ),
+)
+# Shallow and strongly decayed: for noisy tables with little more than a linear signal.
+_PLAIN = Style(
+    Architecture(width=32, depth=1, step_functions=0, ranked=0.0, quantiles=1),
+    (Variant(decay=0.5, dropout=0.0, lookup_rate=0.02), Variant(decay=1.5, dropout=0.1, lookup_rate=0.005)),
+    length=0.5,
 )
 
 PLANS: dict[Effort, Plan] = {
-    "fast": Plan(
-        tuple(replace(style, variants=style.variants[:1]) for style in (_SMOOTH, _SHARP)), length=0.7
-    ),
-    "default": Plan((_SMOOTH, _SHARP)),
-    "high": Plan((_SMOOTH, _SHARP), folds=8, length=2.0),
+    "fast": Plan((_SMOOTH, _SHARP), folds=4, length=0.6),
+    "default": Plan((_SMOOTH, _SHARP, _PLAIN), folds=6),
+    "high": Plan((_SMOOTH, _SHARP, _PLAIN), folds=8, variants=2, length=2.0, breadth=1.4),
 }
 
 
@@ -68,13 +80,18 @@ def candidates_for(problem: Problem, plan: Plan, recipe: Recipe | None = None) -
     if not problem.learned or not len(problem.judged) or not problem.layout.numbers + problem.layout.flags:
         return []
     rows, binned = problem.training_rows, len(problem.layout.bin_counts)
-    batch_size = min(max(rows // 5, 16), 256 if rows < 50_000 else 512)
+    batch_size = min(max(rows // 5, 16), 256 if rows < _ROWS_BEFORE_WIDENING else 512)
     steps = plan.length * max(6.5 * rows**0.5, 30)
+    breadth = plan.breadth * min(max(rows / _ROWS_BEFORE_WIDENING, 1) ** 0.25, 3)
     candidates = []
     for style in plan.styles:
-        functions = min(style.architecture.step_functions, max(_MOST_LOOKUPS // max(binned, 1), 1))
-        shape = replace(style.architecture, step_functions=functions), round(steps * style.length), batch_size
-        for variant in style.variants:
+        architecture = replace(
+            style.architecture,
+            width=16 * round(style.architecture.width * breadth / 16),
+            step_functions=min(style.architecture.step_functions, max(_MOST_LOOKUPS // max(binned, 1), 1)),
+        )
+        shape = architecture, round(steps * style.length), batch_size
+        for variant in style.variants[: plan.variants]:
             own = _recipe(variant, problem) if recipe is None else recipe
             candidates.append(
                 Candidate(own, *shape, muon_rate=variant.muon_rate, lookup_rate=variant.lookup_rate)
