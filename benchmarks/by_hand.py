@@ -239,7 +239,12 @@ def pulled_back(output: Tensor, points: Tensor, direction: Tensor) -> Tensor:
 
 def tangent(output: Tensor, points: Tensor, y: Tensor) -> Tensor:
     handle = torch.zeros_like(output, requires_grad=True)
-    return pulled_back(pulled_back(output, points, handle), handle, points.detach())
+    pulled, direction = pulled_back(output, points, handle), points.detach()
+    if points.ndim != 3:
+        return pulled_back(pulled, handle, direction)
+    # Training through LayerNorm that way gives a wrong gradient, so hold J·v fixed and pull it back.
+    (change,) = torch.autograd.grad(pulled, handle, direction)
+    return (2 * (pulled_back(output, points, change) * direction).sum()).sqrt()
 
 
 def loss_gradient(output: Tensor, points: Tensor, y: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ FLOAT_PARTS = [
     corral.InputNoise(0.2),
     corral.FGSM(0.1),
     corral.PGD(0.1, steps=2, bounds=(-1.0, 1.0)),
-    corral.PGD(0.5, steps=2, norm="l2", weight=0.5),
+    corral.PGD(0.5, steps=2, norm="l2", weight=0.5, random_start=False),
     corral.VAT(0.5),
     corral.TangentProp(0.1, transform=rescale),
     corral.JacobianPenalty(0.1, probes=2),

@@ -14,7 +14,15 @@ from tests.regularizers.oracles import classes, gradients, mlp
 EXTRA_PASSES = [corral.FGSM(0.1), corral.PGD(0.1, steps=2), corral.VAT(0.1), corral.SharpnessAware(0.1)]
 
 
-@pytest.mark.parametrize("attack", [corral.FGSM(0.3, weight=1.0), corral.PGD(0.3, steps=3)], ids=repr)
+@pytest.mark.parametrize(
+    "attack",
+    [
+        corral.FGSM(0.3, weight=1.0),
+        corral.PGD(0.3, steps=3),
+        corral.PGD(0.3, steps=3, step_size=1 / 3, random_start=False),
+    ],
+    ids=repr,
+)
 def test_on_logistic_regression_an_attack_finds_the_worst_corner(attack):
     model, x, y = nn.Linear(4, 1), torch.randn(9, 4), torch.rand(9).round()
     corners = x[:, None] + 0.3 * torch.tensor(list(itertools.product([-1.0, 1.0], repeat=4)))

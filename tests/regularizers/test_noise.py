@@ -42,18 +42,16 @@ def test_noise_on_a_linear_models_inputs_costs_its_ridge_penalty(part, extra):
 
 
 @pytest.mark.parametrize("rate", [0.001, 0.03, 0.1, 0.25, 0.5, 0.999])
-def test_dropout_realises_the_rate_within_one_percent_with_independent_fresh_masks(rate):
-    rare = min(rate, 1 - rate)
-    noise, ones, rounds = (
-        corral.Noise(torch.device("cpu")),
-        torch.ones(1, 2**20).half(),
-        math.ceil(0.1 / rare),
-    )
-    masks = (noise.keep_mask(ones.shape, torch.tensor([rate]), torch.int8) for _ in range(rounds))
-    dropped = 1 - sum(int(mask.count_nonzero()) for mask in masks) / rounds / 2**20
+@pytest.mark.parametrize("size", [50_001, 2**20])
+def test_dropout_realises_the_rate_within_one_percent_with_independent_fresh_masks(rate, size):
+    rare, noise = min(rate, 1 - rate), corral.Noise(torch.device("cpu"))
+    rounds = math.ceil(2e5 / size / rare)
+    masks = (noise.keep_mask((1, size), torch.tensor([rate]), torch.int8) for _ in range(rounds))
+    dropped = 1 - sum(int(mask.count_nonzero()) for mask in masks) / rounds / size
     assert abs(dropped - rate) < 0.01 * rare
-    first, second = (applied(corral.Dropout(rate), torch.ones(100_001)) for _ in range(2))
+    first, second = (applied(corral.Dropout(rate), torch.ones(size)) for _ in range(2))
     assert first.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
+    assert stats.chisquare([int((part == 0).sum()) for part in first[:50_000].chunk(5)]).pvalue > 0.001
     assert torch.stack([first, second, first.roll(1)]).corrcoef().triu(1).abs().max() < 0.02
 
 

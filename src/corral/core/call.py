@@ -84,7 +84,7 @@ class Call:
 
     def read(self, output: Tree) -> None:
         """Take the first pass's output, and compute its data loss."""
-        if self.plan.copies:
+        if self._copies:
             self.plan.copies = any(copy._version != version for copy, version in self._copies)
         self.output = output
         self._mark(Kind.TARGETS)
@@ -183,6 +183,8 @@ def _record(
     seen.append(_tracked(value) if track else value)
     if copies is None:
         return seen[-1]
-    copy = seen[-1].clone()
-    copies.append((copy, 0 if torch.compiler.is_compiling() else copy._version))
+    if torch.compiler.is_compiling():
+        return seen[-1].clone()
+    copy = torch._lazy_clone(seen[-1])  # takes no memory until it is written to
+    copies.append((copy, copy._version))
     return copy

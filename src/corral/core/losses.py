@@ -150,7 +150,9 @@ class CrossEntropy(Loss):
         if not last_axis or y.dtype != torch.int64 or y.shape != output.shape[:-1] or output.shape[-1] < 2:
             return None
         try:
-            return F.cross_entropy(output.flatten(0, -2), y.flatten())
+            if output.ndim > 2:
+                output, y = output.flatten(0, -2), y.flatten()
+            return F.cross_entropy(output, y)
         except IndexError:
             return None
 

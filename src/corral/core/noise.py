@@ -1,5 +1,6 @@
 """Random draws over the member axis, from a separate stream for each member."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
@@ -11,6 +12,7 @@ from corral.core.backends import untraced
 from corral.core.randomness import seeded_alone
 
 _RATE_TOLERANCE = 0.005
+_LARGE_MASK = 2**16
 _INTEGER_WIDTHS = ((torch.int8, 8), (torch.int16, 16), (torch.int32, 32))
 
 
@@ -97,6 +99,12 @@ def _fill_keep_mask(keep: Tensor, drop: float, generator: torch.Generator | None
         return
     integer, bits, threshold = _cheapest_threshold(drop)
     size = keep.numel()
+    if bits > 8 and size >= _LARGE_MASK and drop < 0.9:
+        # A byte an element gives the rate to 1/256, and the few drops that remain are placed one by one.
+        coarse = math.floor(drop * 256) / 256
+        _fill_keep_mask(keep, coarse, generator)
+        _drop_rarely(keep, (drop - coarse) / (1 - coarse), generator)
+        return
     words = torch.empty(-(-size * bits // 64), dtype=torch.int64)
     draws = words.random_(-(2**63), None, generator=generator).view(integer)
     draws = draws if draws.numel() == size else draws[:size]
@@ -105,6 +113,14 @@ def _fill_keep_mask(keep: Tensor, drop: float, generator: torch.Generator | None
         torch.ge(draws, threshold, out=keep)
     else:
         keep.copy_(draws.ge_(threshold))
+
+
+def _drop_rarely(keep: Tensor, drop: float, generator: torch.Generator | None) -> None:
+    """The gaps between independent rare events are geometric."""
+    expected = keep.numel() * drop
+    draws = torch.rand(int(expected + 8 * expected**0.5 + 16), dtype=torch.float64, generator=generator)
+    positions = draws.log_().div_(math.log1p(-drop)).ceil_().cumsum_(0).sub_(1)
+    keep.index_fill_(0, positions[: int(torch.searchsorted(positions, keep.numel()))].long(), 0)
 
 
 @lru_cache(maxsize=1024)

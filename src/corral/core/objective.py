@@ -142,7 +142,7 @@ class Objective(nn.Module):
                 f"Add one, such as corral.VAT, or leave unlabelled= out."
             )
         if stepper.stepped:
-            self._end_step()
+            self._stepper.end_step()
         number = stepper.calls
         stepper.calls += 1
         stepper.calls_since_step += 1
@@ -177,8 +177,10 @@ class Objective(nn.Module):
             and weight is None
             and (loss := self.criterion.shortcut(output, y)) is not None
         ):
-            self._last.keep(Result(loss, output, loss, {}, {}), has_members=False)
-            return loss.clone()  # the caller may divide it in place
+            kept = loss.detach().clone()  # the caller may divide the loss in place
+            self._last.result = Result(kept, map_tensors(Tensor.detach, output), kept, {}, {})
+            self._last.has_members = False
+            return loss
         output, y, weight = network.with_members((output, y, weight))
         task_losses = self.criterion(output, [Labels(y, weight)])
         loss = sum_of(list(task_losses.values()))
@@ -223,22 +225,17 @@ class Objective(nn.Module):
         adopt(optimizer, self.state.parameters(), self._attachments)
         self._attachments.append(Attachment(optimizer, self.plan.bound, self.before_step, self.after_step))
 
-    @torch.no_grad()
     def before_step(self, source: StepSource) -> None:
         """The updates that precede a step. ``attach`` arranges this call and the next."""
         if id(source) in self._stepper.stepped:
-            self._end_step()
-        self._refresh()
-        self._stepper.before(source)
+            self._stepper.end_step()
+        if self.plan.bound:
+            self._refresh()
+            self._stepper.before(source)
 
-    @torch.no_grad()
     def after_step(self, source: StepSource) -> None:
         """The remaining updates, then projections, then the average."""
         self._stepper.after(source, len(self._attachments))
-
-    @torch.no_grad()
-    def _end_step(self) -> None:
-        self._stepper.end_step()
 
     @contextmanager
     def averaged(self, recalibrate: Iterable[Tree] | None = None) -> Iterator[nn.Module]:
@@ -269,7 +266,7 @@ class Objective(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         if self._stepper.stepped:
-            self._end_step()
+            self._stepper.end_step()
         return torch.tensor([self._stepper.steps, self._stepper.calls])
 
     def set_extra_state(self, state: Tensor) -> None:

@@ -14,6 +14,8 @@ from corral.core.precision import widen
 from corral.core.trees import Tree
 from corral.errors import CorralError
 
+_TINY = torch.finfo(torch.float32).tiny
+
 
 class Score(NamedTuple):
     """One task's losses ``[K, B, ...]``, with what they were computed from."""
@@ -52,20 +54,33 @@ class Criterion:
         self, output: Tree, labels: Sequence[Labels], rescore: Rescore | None = None
     ) -> dict[str, Tensor]:
         """Each task's weighted mean loss ``[K]`` over the targets that are present."""
-        means = {}
-        for task, (total, count) in self.totals(output, labels, rescore).items():
-            means[task] = total / count.clamp_min(torch.finfo(torch.float32).tiny)
-        return means
+        if rescore is None and len(labels) == 1 and labels[0].weight is None:
+            y = labels[0].y
+            alone = isinstance(output, Tensor) and isinstance(y, Tensor) and y.shape[0] == 1
+            if alone and (loss := self.shortcut(output.squeeze(0), y[0])) is not None:
+                return {"": loss.unsqueeze(0)}
+        return {
+            task: total / (count.clamp_min(_TINY) if isinstance(count, Tensor) else max(count, 1))
+            for task, (total, count) in self._sums(output, labels, rescore).items()
+        }
 
     def totals(
         self, output: Tree, labels: Sequence[Labels], rescore: Rescore | None = None
     ) -> dict[str, tuple[Tensor, Tensor]]:
         """Each task's weighted sum of losses and sum of weights, which add up across batches."""
-        totals: dict[str, tuple[Tensor, Tensor]] = {}
+        return {
+            task: (total, count if isinstance(count, Tensor) else torch.full_like(total, count))
+            for task, (total, count) in self._sums(output, labels, rescore).items()
+        }
+
+    def _sums(
+        self, output: Tree, labels: Sequence[Labels], rescore: Rescore | None
+    ) -> dict[str, tuple[Tensor, Tensor | int]]:
+        totals: dict[str, tuple[Tensor, Tensor | int]] = {}
+        count: Tensor | int
         for task, losses, counted in self._scores(output, labels, rescore):
             if counted is None:
-                total = member_sum(losses)
-                count = torch.full_like(total, losses.shape[1:].numel())
+                total, count = member_sum(losses), losses.shape[1:].numel()
             else:
                 total, count = member_sum(losses.where(counted != 0, 0) * counted), member_sum(counted)
             if task in totals:

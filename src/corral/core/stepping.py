@@ -1,5 +1,6 @@
 """What happens around an optimizer step: updates, projections, state and the average."""
 
+import torch
 from torch import Tensor
 
 from corral.core.averaging import RunningMean
@@ -23,16 +24,18 @@ class Stepper:
         updates = plan.parts[Kind.UPDATE]
         self._early = [bound for bound in updates if bound.part.before_step]
         self._late = [bound for bound in updates if not bound.part.before_step]
+        self._projections = plan.parts[Kind.PROJECTION]
         self._stateful = [bound for bound in plan.parts[Kind.LOSS_TERM] if bound.state is not None]
 
     def before(self, source: StepSource) -> None:
-        _update(self._early, source)
+        if self._early:
+            _update(self._early, source)
 
     def after(self, source: StepSource, optimizers: int) -> None:
-        _update(self._late, source)
-        for bound in self.plan.parts[Kind.PROJECTION]:
-            for site, weight in bound.weights().items():
-                _assign(weight, bound.part.project(weight, bound.strength, site))
+        if self._late:
+            _update(self._late, source)
+        if self._projections:
+            _project(self._projections)
         self.stepped.append(id(source))
         if len(self.stepped) >= optimizers:
             self.end_step()
@@ -40,6 +43,11 @@ class Stepper:
     def end_step(self) -> None:
         self.steps, self.calls_since_step = self.steps + 1, 0
         self.stepped.clear()
+        if self._stateful or self.average is not None:
+            self._advance()
+
+    @torch.no_grad()
+    def _advance(self) -> None:
         for bound in self._stateful:
             bound.part.advance(bound.state, bound.weights(), bound.strength)
         if self.average is not None:
@@ -47,6 +55,14 @@ class Stepper:
             self.average.blend(bound.part.share(bound.strength, self.steps))
 
 
+@torch.no_grad()
+def _project(parts: list[Bound]) -> None:
+    for bound in parts:
+        for site, weight in bound.weights().items():
+            _assign(weight, bound.part.project(weight, bound.strength, site))
+
+
+@torch.no_grad()
 def _update(parts: list[Bound], source: StepSource) -> None:
     for bound in parts:
         for site in bound.weight_sites:

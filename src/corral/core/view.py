@@ -13,7 +13,7 @@ from corral.core.members import member_sum, per_member
 from corral.core.modes import in_modes
 from corral.core.noise import Noise
 from corral.core.passes import Edit
-from corral.core.precision import autocast_dtype
+from corral.core.precision import autocast_dtype, widen
 from corral.core.scoring import Criterion, of_task
 from corral.core.selectors import WeightSite
 from corral.core.trees import Tree
@@ -125,7 +125,9 @@ class View:
 
         Examples count as they do in the data loss, and padded positions not at all.
         """
-        return member_sum(values * self.shares(values))
+        shares = self.shares(values)
+        units = [axis for axis in range(2, values.ndim) if shares.shape[axis] == 1]
+        return member_sum((widen(values).sum(units, keepdim=True) if units else values) * shares)
 
     def shares(self, like: Tensor) -> Tensor:
         """The factors by which ``mean`` multiplies values shaped ``like``."""

@@ -78,8 +78,10 @@ class _Region:
             directions = unit_directions(gradients)
         else:  # sign would hide the NaN of an overflow
             directions = [each.sign().add_(each, alpha=0) for each in gradients]
-        moves = [each * per_member(size * self.radius, each) for each in directions]
-        return self.project(moves if shifts is None else list(map(torch.add, shifts, moves)))
+        lengths = [per_member(size * self.radius, each) for each in directions]
+        if shifts is None:
+            return self.project(list(map(torch.mul, directions, lengths)))
+        return self.project(list(map(torch.addcmul, shifts, directions, lengths)))
 
     def project(self, shifts: list[Tensor]) -> list[Tensor]:
         if self.attack.norm == "l2":
@@ -87,7 +89,9 @@ class _Region:
             shifts = [each * per_member(factors, each) for each in shifts]
         else:
             radii = [per_member(self.radius, each) for each in shifts]
-            shifts = [each.clamp(-radius, radius) for each, radius in zip(shifts, radii, strict=True)]
+            shifts = [
+                each.minimum(radius).maximum(-radius) for each, radius in zip(shifts, radii, strict=True)
+            ]
         return (
             [each.clamp(*room) for each, room in zip(shifts, self.room, strict=True)] if self.room else shifts
         )
@@ -146,7 +150,13 @@ class PGD(Attack):
     random_start: bool = True
 
     rank = 61
-    reads_graph = False
+
+    @property
+    def differentiates(self) -> bool:  # type: ignore[override]
+        """Starting at x, the first step's gradient is that of the first pass."""
+        return not self.random_start
+
+    reads_graph = differentiates  # type: ignore[assignment]
 
     def check(self) -> None:
         super().check()
@@ -156,13 +166,15 @@ class PGD(Attack):
 
     def worst_shifts(self, view: View, radius: Tensor) -> list[Tensor]:
         region = _Region(self, self.points(view), radius)
-        shifts = (
-            region.random_point(view) if self.random_start else list(map(torch.zeros_like, region.points))
-        )
-        for _ in range(self.steps):
+        size = self.step_size or 2.5 / self.steps
+        if self.random_start:
+            shifts = region.random_point(view)
+        else:
+            shifts = region.step(None, region.scaled(view.data_gradients(self.points(view))), size)
+        for _ in range(self.steps - (not self.random_start)):
             tracked = [each.detach().requires_grad_() for each in shifts]
             gradients = view.gradients(view.loss(self.forward_shifted(view, region.scaled(tracked))), tracked)
-            shifts = region.step(shifts, gradients, self.step_size or 2.5 / self.steps)
+            shifts = region.step(shifts, gradients, size)
         return region.scaled(shifts)
 
 

@@ -4,6 +4,7 @@ Under batch norm they take a pass of their own with the running statistics, sinc
 one example's Jacobian would include the others.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,8 @@ from corral.core.trees import Tree
 from corral.errors import CorralError
 from corral.regularizers.points import AtInputs
 from corral.regularizers.tangents import IMAGE_TANGENTS, image_tangents, transform_tangents
+
+_FUSED = re.compile("norm|rnn|lstm|gru", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -68,12 +71,22 @@ class TangentProp(SecondOrder):
         handles = [torch.zeros_like(each, requires_grad=True) for each in outputs]
         (pulled,) = torch.autograd.grad(outputs, source, handles, create_graph=True)
         shares, total = [view.shares(each) for each in outputs], torch.zeros_like(strength)
-        for tangent in self._combinations(tangents, view.noise):
-            changes = torch.autograd.grad(pulled, handles, tangent.to(pulled.dtype), retain_graph=True)
-            # With c = J·v held fixed, 2c·Jv − c·c has the value and the gradient of ‖Jv‖². Going through
-            # c itself would need third derivatives, which torch's normalisation layers get wrong.
-            pairing = _pairing(outputs, [share * widen(c) for share, c in zip(shares, changes, strict=True)])
-            (gradient,) = view.gradients(pairing, [source], create_graph=True)
+        direct = _has_third_derivatives(outputs)
+        last = min(tangents.shape[2], self.probes) - 1
+        for index, tangent in enumerate(self._combinations(tangents, view.noise)):
+            changes = torch.autograd.grad(
+                pulled,
+                handles,
+                tangent.to(pulled.dtype),
+                retain_graph=direct or index < last,
+                create_graph=direct,
+            )
+            weighted = [share * widen(change) for share, change in zip(shares, changes, strict=True)]
+            if direct:
+                total = total + _pairing(changes, weighted)
+                continue
+            # With c = J·v held fixed, 2c·Jv − c·c has the value and the gradient of ‖Jv‖².
+            (gradient,) = view.gradients(_pairing(outputs, weighted), [source], create_graph=True)
             linear = member_sum(gradient * tangent)
             total = total + 2 * linear - linear.detach()
         return strength * total
@@ -177,6 +190,18 @@ class GradientPenalty(SecondOrder):
             shares = view.shares(gradient)
             total = total + member_sum(widen(gradient).square() * shares.reciprocal().nan_to_num(posinf=0))
         return strength * total
+
+
+def _has_third_derivatives(outputs: Sequence[Tensor]) -> bool:
+    """Normalisation treats its saved statistics as constants at the third derivative, which is then wrong."""
+    pending, seen = [each.grad_fn for each in outputs], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if _FUSED.search(node.name()) and getattr(node, "_saved_training", True):
+                return False
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return True
 
 
 def _pairing(outputs: Sequence[Tree], directions: Sequence[Tensor]) -> Tensor:

@@ -12,6 +12,7 @@ from corral.core.precision import widen
 from corral.core.regularizer import Kind
 
 _NEWTON_STEPS = 4
+_SETTLED = 3e-3  # after so small a relative change, the error in a weight is about its cube
 _TINY = 1e-18
 
 
@@ -90,11 +91,17 @@ class GroupLasso(SparsePenalty):
         thresholds = per_member(strength, weight) * size
         norms = group_sum(wide.square()).sqrt_()
         uniform = not isinstance(size, Tensor) or size.shape[-1:] != weight.shape[-1:]
+        unsettled = torch.ones_like(norms, dtype=torch.bool)
         for _ in range(1 if uniform else _NEWTON_STEPS):
             divisors = (norms + thresholds).clamp_min_(_TINY)
             squares = (wide / divisors).square_()
-            total, slope = group_sum(squares), group_sum(squares / divisors)
-            norms = (norms + (total.sqrt() - 1) * (total / slope).nan_to_num_(0, 0)).clamp_min_(0)
+            total = group_sum(squares)
+            change = (total.sqrt() - 1) * (total / group_sum(squares.div_(divisors))).nan_to_num_(0, 0)
+            change = change.maximum(-norms) * unsettled
+            norms = norms + change
+            unsettled &= change.abs() > _SETTLED * norms
+            if norms.is_cpu and not unsettled.any():
+                break
         return weight.mul_((norms / (norms + thresholds)).nan_to_num_(1))
 
     def magnitudes(self, weight: Tensor, site: WeightSite) -> Tensor:

@@ -84,19 +84,16 @@ class TopK(ActivationTransform):
             raise CorralError(
                 f"{self!r} needs that axis, but the activation is {list(activation.shape[1:])}."
             )
-        units = activation.movedim(self.axis + (self.axis >= 0), -1)
+        axis = (self.axis + (self.axis >= 0)) % activation.ndim
         # The largest k comes from the description, as reading it off the tensor would stall the device.
         most = max(math.inf if callable(each) else each for each in self.member_strengths)
-        order = (
-            units.detach()
-            .abs()
-            .topk(int(min(most, units.shape[-1])), sorted=not isinstance(self.strength, float))
-            .indices
-        )
-        places = torch.arange(1, order.shape[-1] + 1, device=order.device)
-        wanted = (places <= per_member(strength, units)).expand_as(order)
-        keep = torch.zeros_like(units, dtype=torch.bool).scatter_(-1, order, wanted)
-        return units.where(keep, 0).movedim(-1, self.axis + (self.axis >= 0))
+        count, alike = int(min(most, activation.shape[axis])), isinstance(self.strength, float)
+        order = activation.detach().abs().topk(count, axis, sorted=not alike).indices
+        kept = activation.gather(axis, order)
+        if not alike:
+            places = torch.arange(1, count + 1, device=order.device).view(-1, *[1] * (order.ndim - axis - 1))
+            kept = kept * (places <= per_member(strength, kept))
+        return torch.zeros_like(activation).scatter_(axis, order, kept)
 
 
 def top_k(values: Tensor, k: int, axis: int = -1) -> Tensor:
