@@ -18,7 +18,11 @@ from corral.errors import CorralError
 from corral.estimators.base import CorralEstimator
 from corral.estimators.labels import TargetColumn, read_amounts, read_classes, read_weights, target_frame
 from corral.estimators.preparation import Rows, prepare
+from corral.estimators.saving import PathLike
 from corral.estimators.table_format import TableModel
+from corral.estimators.table_report import table_report
+from corral.report.contents import Report
+from corral.report.page import check_destination
 from corral.training.hardware import choose_device
 from corral.training.parallel import Budget, count_workers
 from corral.tuning.tables.fitting import select_ensemble, train_candidates
@@ -76,7 +80,7 @@ class CorralTableModel(CorralEstimator):
         del rows, valid
         candidates = candidates_for(problem, plan, None if self.recipe is None else Recipe(self.recipe))
 
-        with budget.interruptible(), torch.inference_mode(False):
+        with budget.interruptible(), torch.inference_mode(False), torch.autocast(device.type, enabled=False):
             with self._progress_bar(sum(candidate.steps for candidate in candidates)) as advance:
                 workers = count_workers(self.n_jobs, device)
                 trained = train_candidates(problem, candidates, seed, budget, workers, advance)
@@ -85,7 +89,7 @@ class CorralTableModel(CorralEstimator):
             ensemble, scores = select_ensemble(problem, candidates, trained)
             names, classes = [target.name for target in targets], [target.classes for target in targets]
             self.model_ = TableModel(schema, encoder, ensemble, names, classes, scores)
-            self._flat_target = np.ndim(y) == 1
+            self._flat_target = np.asarray(y).ndim == 1
         return self
 
     def predict(self, X: Any) -> Any:
@@ -96,6 +100,24 @@ class CorralTableModel(CorralEstimator):
         """For rows from ``schema_.apply``: each target's probabilities ``[rows, classes]`` or values."""
         check_is_fitted(self)
         return self.model_.ensemble.predict(self.model_.encoder.apply(features))
+
+    def report(
+        self,
+        path: PathLike | None,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        times: Any = None,
+    ) -> Report:
+        """Measure what each regularizer bought, on the rows of the fit. Write the page, given a path."""
+        if path is not None:
+            check_destination(path)
+        report = table_report(self, X, y, sample_weight, groups=groups, times=times)
+        if path is not None:
+            report.save(path)
+        return report
 
     @property
     def schema_(self) -> Schema:

@@ -14,6 +14,7 @@ from corral.tuning.tables.problem import Problem
 Effort = Literal["fast", "default", "high"]
 
 _MOST_LOOKUPS = 128
+_LEVEL_PRECISION = 4
 _ROWS_BEFORE_WIDENING = 50_000
 
 
@@ -102,5 +103,6 @@ def candidates_for(problem: Problem, plan: Plan, recipe: Recipe | None = None) -
 def _recipe(variant: Variant, problem: Problem) -> Recipe:
     parts = [WeightDecay(variant.decay, on=nn.Linear), Dropout(variant.dropout, on=nn.SiLU), EMA(0.9)]
     if problem.layout.level_counts:
-        parts.append(L2(4 / problem.training_rows, on="levels"))
+        # A fixed prior on each level's vector weighs less against a mean over more rows.
+        parts.append(L2(float(f"{_LEVEL_PRECISION / problem.training_rows:.2g}"), on="levels"))
     return Recipe(*(part for part in parts if not part.is_off))

@@ -1,0 +1,106 @@
+"""``corral fit``: read, say what was understood, fit, save, and say how well it went."""
+
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import typer
+
+from corral.cli.options import Reading
+from corral.cli.summaries import say_outcome, say_table
+from corral.cli.terminal import complain, say
+from corral.data.cells import counted, quoted
+from corral.data.images import is_image_data, read_labelled
+from corral.data.roles import Roles, read_training_table
+from corral.errors import CorralError
+from corral.estimators import CorralClassifier, CorralImageClassifier, CorralRegressor, CorralTableModel
+from corral.estimators.saving import REPORT_FILE, check_destination
+
+_INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class FitRequest:
+    """``settings`` are the estimator's parameters."""
+
+    data: Path
+    out: Path
+    roles: Roles
+    reading: Reading
+    settings: dict[str, Any]
+    report: bool = True
+
+
+def fit_data(request: FitRequest) -> None:
+    check_destination(request.out)
+    (_fit_images if is_image_data(request.data) else _fit_table)(request)
+
+
+def _fit_table(request: FitRequest) -> None:
+    reading = request.reading
+    table = read_training_table(
+        request.data,
+        request.roles,
+        reading.file_options,
+        na_values=reading.na_values or (),
+        decimal=reading.decimal,
+        day_first=reading.day_first,
+    )
+    say_table(request.data, table)
+    tasks = {target.task for target in table.targets}
+    cls = (
+        CorralTableModel if len(tasks) > 1 else CorralRegressor if "regression" in tasks else CorralClassifier
+    )
+    estimator = cls(**request.settings, verbose=sys.stderr.isatty())
+    estimator.metadata_ = {"columns": table.file_columns, "header": table.has_header}
+    data, validation = (table.X, table.y), {"groups": table.groups, "times": table.times}
+    _fit_and_save(request, estimator, data, schema=table.schema, **validation)
+    _write_report(request, estimator, data, **validation)
+
+
+def _fit_images(request: FitRequest) -> None:
+    if any(vars(request.roles).values()) or request.reading != Reading():
+        raise CorralError(
+            f"{str(request.data)!r} holds images, which take their labels from folders or y_train. "
+            f"Leave out --target and the other options for tables."
+        )
+    images = read_labelled(request.data)
+    labels = pd.Series(images.labels, name="label")
+    say(
+        f"Found {counted(len(labels), 'image')} of {labels.nunique():,} classes: {quoted(sorted(labels.dropna().unique()), 10)}"
+    )
+    estimator = CorralImageClassifier(**request.settings, verbose=sys.stderr.isatty())
+    out = request.out.resolve()
+    checkpoint = out.with_name(f".{out.name}.corral-trials")
+    _fit_and_save(request, estimator, (images.images, labels), checkpoint=checkpoint)
+    checkpoint.unlink(missing_ok=True)
+    _write_report(request, estimator, (images.images, labels))
+
+
+def _fit_and_save(request: FitRequest, estimator: Any, data: Sequence[Any], **options: Any) -> None:
+    started, interrupted = time.monotonic(), False
+    try:
+        estimator.fit(*data, **options)
+    except KeyboardInterrupt:
+        if not getattr(estimator, "recipes_", None):
+            complain("Stopped before any network was worth keeping. Nothing was written.")
+            raise typer.Exit(_INTERRUPTED) from None
+        interrupted = True
+    seconds = time.monotonic() - started
+    estimator.save(request.out)
+    say_outcome(estimator)
+    say()
+    say(f"Fitted in {seconds:.1f} s. Saved the model in {request.out}")
+    if interrupted:
+        complain("Stopped early: this is the best model so far.")
+        raise typer.Exit(_INTERRUPTED)
+
+
+def _write_report(request: FitRequest, estimator: Any, data: Sequence[Any], **options: Any) -> None:
+    if request.report:
+        estimator.report(request.out / REPORT_FILE, *data, **options)
+        say(f"Wrote the report to {request.out / REPORT_FILE}")
