@@ -21,26 +21,26 @@ def count_workers(n_jobs: int | None, device: torch.device) -> int:
     return effective_n_jobs(n_jobs)
 
 
-def run_side_by_side(jobs: Sequence[Callable[[], Result]], workers: int) -> list[Result]:
-    """Run each job on one thread of its own.
+def run_side_by_side(jobs: Sequence[Callable[[], Result]], workers: int, threads: int = 1) -> list[Result]:
+    """Run each job on one thread of its own, or on ``threads`` of them.
 
     Small networks use cores far better this way than by splitting each operation, and the result
     then does not depend on how many cores there are.
     """
     from joblib import Parallel, delayed
 
-    threads = torch.get_num_threads()
+    before = torch.get_num_threads()
     try:
         return Parallel(max(min(workers, len(jobs)), 1), prefer="threads")(
-            delayed(_on_one_thread)(job) for job in jobs
+            delayed(_on_own_threads)(job, threads) for job in jobs
         )
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(before)
 
 
-def _on_one_thread(job: Callable[[], Result]) -> Result:
+def _on_own_threads(job: Callable[[], Result], threads: int) -> Result:
     torch.get_num_threads()  # torch sets a new thread up on first use, which would undo the next line
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
     # Decay drives idle weights and moments into the denormal range, where arithmetic is slow.
     flushed = bool(torch.tensor(1e-30, dtype=torch.float32) * 1e-10 == 0)
     torch.set_flush_denormal(True)
