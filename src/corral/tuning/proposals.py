@@ -1,0 +1,137 @@
+"""The regularizers that suit a model and its data, where they go, and how strong they may be."""
+
+import warnings
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from corral import regularizers as parts
+from corral.core import Recipe, Regularizer
+from corral.core.randomness import seeded
+from corral.core.trees import features, tensors
+from corral.errors import CorralError
+from corral.training.batches import Examples
+from corral.tuning.lab import Job, Lab, concatenated
+from corral.tuning.material import Fold
+from corral.tuning.space import Range, Space
+from corral.tuning.symmetries import Neighbours
+
+_SAMPLE_ROWS, _SAMPLE_CELLS, _SAMPLE_SIDE = 1500, 30_000_000, 48
+
+
+def propose(lab: Lab) -> Space:
+    """Every range that applies, less those that fail a step on this model, loss and optimizer."""
+    with seeded(0, lab.material.device):
+        model, batch = lab.build(0), lab.example()
+        notes: list[str] = []
+        ranges = [
+            Range(parts.WeightDecay(0.1), 0.01, 3.0),
+            Range(parts.Dropout(0.25), 0.05, 0.6),
+            Range(parts.LabelSmoothing(0.1 if lab.traits.logit_layer else 0.03), 0.01, 0.3),
+            Range(parts.EMA(0.97), 0.9, 0.995),
+            *_for_sequences(model),
+        ]
+        floats = [values for values in features(batch.x) if values.is_floating_point()]
+        if floats and floats[0].ndim == 4:
+            for_images, notes = _for_images(lab, batch)
+            ranges += for_images
+        elif floats:
+            ranges += _for_vectors(model, floats[0])
+        if lab.unlabelled is not None:
+            ranges += _for_unlabelled(floats)
+        if not _takes_step(lab, *(each.part for each in ranges)):
+            ranges = [each for each in ranges if _takes_step(lab, each.part)]
+    return Space(*ranges, notes=notes)
+
+
+def _takes_step(lab: Lab, *regularizers: Regularizer) -> bool:
+    job = Job(Recipe(*regularizers), 1e-3, Fold(lab.material.spread(lab.batch_size)), seed=0)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            lab.start([job], steps=1).advance()
+    except CorralError:
+        return False
+    return True
+
+
+def sample_inputs(lab: Lab) -> tuple[Tensor, Tensor] | None:
+    """The first input and the first target of many rows, images scaled down; ``None`` if shapes vary."""
+    size = next(tensors(lab.example().x))[0].numel()
+    rows = lab.material.spread(min(max(_SAMPLE_CELLS // size, 200), _SAMPLE_ROWS))
+    pairs = []
+    for some in rows.split(4 * lab.batch_size):
+        for batch in lab.material.batches(some, lab.batch_size):
+            x = next(tensors(batch.x))
+            if x.ndim == 4 and x.is_floating_point() and max(x.shape[2:]) > _SAMPLE_SIDE:
+                x = F.adaptive_avg_pool2d(x.float(), _SAMPLE_SIDE)
+            pairs.append((x, next(tensors(batch.y))))
+    return concatenated(pairs) if len({(x.shape[1:], y.shape[1:]) for x, y in pairs}) == 1 else None
+
+
+def _for_sequences(model: nn.Module) -> Iterator[Range]:
+    if any(isinstance(layer, nn.Embedding) for layer in model.modules()):
+        yield Range(parts.Dropout(0.1, on=nn.Embedding), 0.03, 0.5)
+    if any(isinstance(layer, nn.RNNBase) for layer in model.modules()):
+        yield Range(parts.DropConnect(0.25, on="*weight_hh*"), 0.05, 0.7)
+
+
+def _for_vectors(model: nn.Module, x: Tensor) -> Iterator[Range]:
+    yield _scaled(parts.InputNoise(0.1), 0.02, 0.8, _spread(x))
+    yield Range(parts.Mixup(0.3), 0.1, 2.0, usual=False)
+    if x.ndim == 2:
+        yield Range(parts.SwapNoise(0.08), 0.02, 0.3, usual=False)
+        readers = (
+            name
+            for name, layer in model.named_modules()
+            if isinstance(layer, nn.Linear) and layer.in_features == x.shape[1]
+        )
+        if (first := next(readers, None)) is not None:
+            yield Range(parts.GroupLasso(0.005, on=first, over="inputs"), 0.0003, 0.05, usual=False)
+
+
+def _for_images(lab: Lab, batch: Examples) -> tuple[list[Range], list[str]]:
+    size = next(values for values in features(batch.x) if values.ndim == 4).shape[2:]
+    ranges, notes, warps = [], [], False
+    if any(target.ndim > 2 and target.shape[-2:] == size for target in tensors(batch.y)):
+        ranges.append(Range(parts.Mirror(0.5), 0.5, 0.5))
+        notes.append("The targets lie on the pixels, so they are mirrored and moved with their images.")
+    elif (sample := sample_inputs(lab)) is not None and sample[0].ndim == 4:
+        neighbours = Neighbours(*sample)
+        warps = neighbours.warps_pay()
+        for mirror in (parts.Mirror(0.5), parts.Mirror(0.5, vertical=True)):
+            safe, reason = neighbours.rule_on(mirror)
+            ranges += [Range(mirror, 0.5, 0.5)] * bool(safe)
+            notes.append(reason)
+    pixels = max(min(size) / 16, 0.3)
+    ranges += [
+        Range(parts.Affine(1.0 if warps else 0.5), 0.25, 2.0, usual=warps),
+        _scaled(parts.Shift(1.0), 0.35, 2.0, pixels, usual=not warps),
+        Range(parts.Cutout(0.3), 0.15, 0.6, usual=False),
+        Range(parts.Mixup(0.2), 0.1, 1.5, usual=False),
+        Range(parts.CutMix(0.5), 0.1, 1.5, usual=False),
+    ]
+    return ranges, notes
+
+
+def _for_unlabelled(floats: list[Tensor]) -> Iterator[Range]:
+    """The parts that learn from inputs without targets."""
+    if floats:
+        distance = _spread(floats[0]) * floats[0][0].numel() ** 0.5
+        yield _scaled(parts.VAT(0.2), 0.03, 0.8, distance, usual=False)
+    else:
+        yield Range(parts.VAT(2.0, on=nn.Embedding), 0.3, 10.0, usual=False)
+
+
+def _spread(x: Tensor) -> float:
+    """The deviation of a typical input, which one column on a large scale does not set."""
+    deviations = x.float().std(0, correction=0).flatten()
+    varying = deviations[deviations > 0]
+    return float(torch.quantile(varying[:1_000_000], 0.5)) if len(varying) else 1.0
+
+
+def _scaled(part: Regularizer, low: float, high: float, unit: float, usual: bool = True) -> Range:
+    start, low, high = (float(f"{each * unit:.2g}") for each in (part.strengths_at(0)[0], low, high))
+    return Range(part.at(start), low, high, usual)

@@ -1,0 +1,126 @@
+"""Who runs in each round of a search, and who leads after it.
+
+Every round is a set of whole training runs on one fold from one seed, so its losses compare in pairs.
+Early rounds are short. Strong regularizers fit slowly and look worst there, which three rules allow for:
+a weaker recipe's lead is projected to the final length, ties go to the stronger, and the recipe with the
+most to gain from longer training goes on whatever its rank.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import numpy as np
+
+from corral.tuning.moves import Moves, Point, combined
+from corral.tuning.scoring import Outcome
+
+_BLOCKS = 20
+# Standard errors by which a challenger must win.
+_STRONGER_WHEN_SHORT, _CONFIRMED, _FIRST_MEETING, _ONE_OF_MANY, _DROPS_SWITCH = 0.25, 0.5, 1.0, 2.0, 3.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A finished run. Scores are the metric or the loss, where the run was best stopped.
+
+    Attributes:
+        blocks: The held-out score on equal parts of the fold, for standard errors.
+    """
+
+    round: int
+    steps: int
+    stop: int
+    score: float
+    training_score: float
+    blocks: Sequence[float]
+
+    @property
+    def gap(self) -> float:
+        return self.score - self.training_score
+
+    @classmethod
+    def of(cls, outcome: Outcome, round: int, units: np.ndarray) -> "Trial":
+        stop, factor = outcome.choice()
+        scores = outcome.scores(stop, factor)
+        blocks = [scores[0]]
+        if not outcome.metrics:
+            block = np.unique(units, return_inverse=True)[1] % _BLOCKS
+            sums = np.bincount(block, outcome.held[stop][factor] * outcome.weights)
+            blocks = (sums * len(sums) / outcome.weights.sum()).tolist()
+        return cls(round, outcome.steps[-1], outcome.steps[stop], *scores, blocks)
+
+
+class Race:
+    """The state of a search between rounds. It follows from the seed and the trials alone."""
+
+    def __init__(self, moves: Moves, first: Point) -> None:
+        self.moves, self.leader = moves, first
+        self.rounds: list[tuple[int, dict[Point, Trial]]] = []
+        self._untried = moves.endless()
+        self._carried: list[Point] = []
+
+    def entrants(self, size: int, steps: int) -> list[Point]:
+        """The leader, those who did well in the last round, and new moves from the leader."""
+        longer = bool(self.rounds) and steps > 1.2 * self.rounds[-1][0]
+        stronger = [self.moves.shifted(self.leader)] * longer
+        known = [self.leader, *self._carried[:2], *stronger, *self._carried[2 : size // 3 + 1]]
+        tried = {point for length, trials in self.rounds if length == steps for point in trials}
+        new = (move(self.leader) for move in islice(self._untried, 20 * size))
+        points: dict[Point, None] = {}
+        for point in chain(known, (point for point in new if point not in tried)):
+            points[point] = None
+            if len(points) == size:
+                break
+        return list(points)
+
+    def record(self, steps: int, trials: dict[Point, Trial], shortfall: float) -> None:
+        """Take a round in. ``shortfall`` is the share of the final length that its runs lacked."""
+        refining = any(length >= steps for length, _ in self.rounds)
+        self.rounds.append((steps, trials))
+        old = self.leader
+        leads = {point: self._lead(point, shortfall, refining) for point in trials if point != old}
+        winners = sorted((p for p, (gain, bar) in leads.items() if gain > bar), key=lambda p: -leads[p][0])
+        self.leader = winners[0] if winners else old
+        gains = {point: gain for point, (gain, _) in leads.items()} | {old: 0.0}
+        ranked = sorted(
+            (point for point in trials if not self.moves.drops_switch(point, self.leader)),
+            key=lambda point: -gains[point],
+        )
+        hopeful = min(ranked, key=lambda p: trials[p].score - shortfall * trials[p].training_score / 2)
+        regularized = [point for point in winners if point in ranked and any(point.strengths)]
+        merged = [combined(old, *regularized[:3])] if len(regularized) > 1 else []
+        deposed = [old] * (self.moves.weight(old) > self.moves.weight(self.leader))
+        self._carried = [
+            point for point in dict.fromkeys([*merged, *deposed, hopeful, *ranked]) if point != self.leader
+        ]
+
+    def useful_steps(self) -> int | None:
+        """How long the best recipes need, if they peak well before their end; ``None`` if they do not."""
+        if not self.rounds:
+            return None
+        steps, trials = self.rounds[-1]
+        best = [trials[self.leader], *sorted(trials.values(), key=lambda trial: trial.score)[:3]]
+        share = max(trial.stop / trial.steps for trial in best)
+        return None if share > 0.5 else max(round(steps * min(2.5 * share, 1)), steps // 3, 1)
+
+    def _lead(self, point: Point, shortfall: float, refining: bool) -> tuple[float, float]:
+        """By how much ``point`` beats the leader, and by how much it must."""
+        length = self.rounds[-1][0]
+        pairs = [
+            (trials[self.leader], trials[point])
+            for steps, trials in self.rounds
+            if steps > 0.7 * length and point in trials and self.leader in trials
+        ]
+        gains = np.concatenate([np.subtract(leader.blocks, own.blocks) for leader, own in pairs])
+        gain, error = float(gains.mean()), float(gains.std() / max(len(gains) - 1, 1) ** 0.5)
+        bar = _CONFIRMED if len(pairs) > 1 else _ONE_OF_MANY if refining else _FIRST_MEETING
+        extra_weight = self.moves.weight(point) - self.moves.weight(self.leader)
+        if extra_weight < 0:
+            # With longer training a head start shrinks, and extra overfitting grows.
+            overfitting = np.mean([own.gap - leader.gap for leader, own in pairs]).clip(0)
+            shrink = (1 - shortfall) ** 0.5
+            gain = min(gain, gain * shrink) - float(overfitting) * (1 / shrink - 1)
+        elif extra_weight > 0 and shortfall > 0.4 and not refining:
+            bar = _STRONGER_WHEN_SHORT
+        return gain, error * (_DROPS_SWITCH if self.moves.drops_switch(point, self.leader) else bar)
