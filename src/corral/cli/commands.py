@@ -20,6 +20,11 @@ class Effort(StrEnum):
     HIGH = "high"
 
 
+class Language(StrEnum):
+    ENGLISH = "en"
+    CHINESE = "zh"
+
+
 class Task(StrEnum):
     CLASSIFICATION = "classification"
     REGRESSION = "regression"
@@ -123,6 +128,20 @@ def predict(
         keep or [],
         Reading(na_value, decimal, day_first, encoding, delimiter, header, sheet),
     )
+
+
+@app.command()
+def explain(
+    section: Annotated[
+        str | None, typer.Argument(help="A number such as 7.8, or a name such as dropout.")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to draw the figure in.")] = Path(),
+    lang: Annotated[Language, typer.Option(help="English or Simplified Chinese.")] = Language.ENGLISH,
+) -> None:
+    """Explain a section of the chapter by running it. With no section, list them."""
+    from corral.cli.explaining import explain_section
+
+    explain_section(section, out, lang.value)
 
 
 @app.command()

@@ -70,9 +70,8 @@ def _fit_images(request: FitRequest) -> None:
         )
     images = read_labelled(request.data)
     labels = pd.Series(images.labels, name="label")
-    say(
-        f"Found {counted(len(labels), 'image')} of {labels.nunique():,} classes: {quoted(sorted(labels.dropna().unique()), 10)}"
-    )
+    classes = sorted(labels.dropna().unique())
+    say(f"Found {counted(len(labels), 'image')} of {len(classes):,} classes: {quoted(classes, 10)}")
     estimator = CorralImageClassifier(**request.settings, verbose=sys.stderr.isatty())
     out = request.out.resolve()
     checkpoint = out.with_name(f".{out.name}.corral-trials")
