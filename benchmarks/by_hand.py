@@ -197,9 +197,9 @@ def fgsm_loss(hand: Hand, x: Tensor, y: Tensor) -> Tensor:
     return (clean + cross_entropy(hand.rest(hand.model[0](x) + 0.03 * gradient.sign()), y)) / 2
 
 
-def pgd_loss(hand: Hand, x: Tensor, y: Tensor) -> Tensor:
+def pgd_loss(hand: Hand, x: Tensor, y: Tensor, start: float = 0.03) -> Tensor:
     points = hand.model[0](x)
-    delta = torch.empty_like(points).uniform_(-0.03, 0.03)
+    delta = torch.empty_like(points).uniform_(-start, start)
     for _ in range(10):
         delta.requires_grad_()
         (gradient,) = torch.autograd.grad(cross_entropy(hand.rest(points + delta), y), delta)
@@ -316,6 +316,7 @@ def cases(model: str) -> dict[str, Case]:
         "RDrop": Case(corral.Recipe(dropout, corral.RDrop(1.0)), r_drop_loss, activation=drop),
         "FGSM": Case(corral.FGSM(0.03, on=at), fgsm_loss),
         "PGD": Case(corral.PGD(0.03, on=at), pgd_loss),
+        "PGD from x": Case(corral.PGD(0.03, on=at, random_start=False), partial(pgd_loss, start=0.0)),
         "VAT": Case(corral.VAT(1.0, on=at), vat_loss),
         "TangentProp": Case(corral.TangentProp(1e-3, lambda x: x[:, None], on=at), gradient_loss(tangent)),
         "JacobianPenalty": Case(

@@ -9,6 +9,7 @@ slows both alike. Peak memory is that of all tensors, weights and optimizer stat
 import argparse
 import gc
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from fnmatch import fnmatch
@@ -66,15 +67,19 @@ def hand_step(model_name: str, case: Case) -> Work:
 
 def compare(ours: Work, theirs: Work, seconds: float, least: int = 5) -> Timing:
     """Time both in pairs, swapping who goes first, for about ``seconds``."""
+    # On one thread, CPU time is the same as wall time but leaves out other processes' turns.
+    clock = (
+        time.thread_time if torch.get_num_threads() == 1 and sys.platform == "linux" else time.perf_counter
+    )
     ours(), theirs()
     pairs: list[list[float]] = []
     deadline = time.perf_counter() + seconds
     while len(pairs) < least or time.perf_counter() < deadline:
         pair = [0.0, 0.0]
         for side in (0, 1) if len(pairs) % 2 else (1, 0):
-            started = time.perf_counter()
+            started = clock()
             (ours, theirs)[side]()
-            pair[side] = time.perf_counter() - started
+            pair[side] = clock() - started
         pairs.append(pair)
     return Timing(*map(statistics.median, zip(*((a, b, a / b, a - b) for a, b in pairs), strict=True)))
 
@@ -108,7 +113,7 @@ def time_steps(model: str, name: str, case: Case, seconds: float) -> None:
 def time_dropout(seconds: float) -> None:
     print("\nDropout on [256, 1024], forward and backward: rate, realised rate, speed-up over nn.Dropout")
     x, gradient = torch.ones(256, 1024, requires_grad=True), torch.ones(256, 1024)
-    for rate in (0.001, 0.01, 0.1, 0.25, 0.5):
+    for rate in (0.001, 0.01, 0.03, 0.05, 0.1, 0.2, 0.5):
         part, strength = corral.Dropout(rate), torch.tensor([rate])
 
         def ours(

@@ -202,3 +202,10 @@ def test_what_cannot_work_is_refused(act, message):
 def test_unlabelled_rows_are_accepted_by_a_part_that_is_switched_off():
     model, (x, y) = mlp(), classes()
     assert corral.Objective(model, corral.VAT(0.0))(x, y, unlabelled=x) == F.cross_entropy(model(x), y)
+
+
+def test_an_update_on_weights_that_no_optimizer_moves_warns():
+    objective = corral.Objective(model := mlp(), corral.WeightDecay(0.1, on="0"))
+    objective.attach(optimizer := torch.optim.SGD(model[2].parameters()))
+    with pytest.warns(UserWarning, match="did nothing"):
+        take_steps(objective, optimizer, *classes())

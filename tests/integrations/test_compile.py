@@ -102,3 +102,10 @@ def test_a_transposed_share_compiles():
         assert_close(
             *(torch.autograd.grad(each(x).square().sum(), model[0].weight) for each in (fast, model))
         )
+
+
+def test_monte_carlo_works_on_a_model_that_was_compiled_without_dropout():
+    model, x, _ = problem("mlp")
+    model = torch.compile(model, backend="eager")
+    model(x)
+    assert (corral.monte_carlo(model, x, recipe=corral.Dropout(0.5)).spread > 0).all()

@@ -13,6 +13,7 @@ from corral.core.randomness import seeded_alone
 
 _RATE_TOLERANCE = 0.005
 _LARGE_MASK = 2**16
+_RARE = 0.04  # up to this rate, placing every drop is cheaper than a byte an element
 _INTEGER_WIDTHS = ((torch.int8, 8), (torch.int16, 16), (torch.int32, 32))
 
 
@@ -101,7 +102,7 @@ def _fill_keep_mask(keep: Tensor, drop: float, generator: torch.Generator | None
     size = keep.numel()
     if bits > 8 and size >= _LARGE_MASK and drop < 0.9:
         # A byte an element gives the rate to 1/256, and the few drops that remain are placed one by one.
-        coarse = math.floor(drop * 256) / 256
+        coarse = math.floor(drop * 256) / 256 if drop > _RARE else 0.0
         _fill_keep_mask(keep, coarse, generator)
         _drop_rarely(keep, (drop - coarse) / (1 - coarse), generator)
         return

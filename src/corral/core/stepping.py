@@ -1,5 +1,7 @@
 """What happens around an optimizer step: updates, projections, state and the average."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,7 @@ class Stepper:
         updates = plan.parts[Kind.UPDATE]
         self._early = [bound for bound in updates if bound.part.before_step]
         self._late = [bound for bound in updates if not bound.part.before_step]
+        self._idle = list(updates)
         self._projections = plan.parts[Kind.PROJECTION]
         self._stateful = [bound for bound in plan.parts[Kind.LOSS_TERM] if bound.state is not None]
 
@@ -36,6 +39,8 @@ class Stepper:
             _update(self._late, source)
         if self._projections:
             _project(self._projections)
+        if self._idle:
+            self._idle = [b for b in self._idle if not any(source.moves(s.parameter) for s in b.weight_sites)]
         self.stepped.append(id(source))
         if len(self.stepped) >= optimizers:
             self.end_step()
@@ -43,6 +48,12 @@ class Stepper:
     def end_step(self) -> None:
         self.steps, self.calls_since_step = self.steps + 1, 0
         self.stepped.clear()
+        while self._idle:
+            warnings.warn(
+                f"{self._idle.pop().part!r} did nothing at the first step: no attached optimizer moved "
+                f"any of its weights. Attach the one that does, or choose others with on=.",
+                stacklevel=2,
+            )
         if self._stateful or self.average is not None:
             self._advance()
 

@@ -100,4 +100,6 @@ def adam_step_size(
     rate: Tensor | float, second_moment: Tensor, bias: Tensor | float, epsilon: float
 ) -> Tensor:
     """lr / (√v̂ + ε), where v̂ = v / (1 − bias) and ``bias`` is β₂ to the power of the step."""
-    return (second_moment / (1 - bias)).sqrt_().add_(epsilon).reciprocal_().mul_(rate)
+    correction = (1 - bias) ** 0.5
+    divisors = second_moment.sqrt().add_(epsilon * correction)
+    return torch.div(rate * correction, divisors, out=divisors)

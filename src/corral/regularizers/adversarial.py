@@ -156,7 +156,7 @@ class PGD(Attack):
         """Starting at x, the first step's gradient is that of the first pass."""
         return not self.random_start
 
-    reads_graph = differentiates  # type: ignore[assignment]
+    reads_graph = differentiates
 
     def check(self) -> None:
         super().check()

@@ -20,7 +20,6 @@ from corral.regularizers.pixels import (
     Padding,
     first_image,
     in_layout_of,
-    is_channels_last,
     move_batch,
     random_boxes,
     with_gaps,
@@ -75,10 +74,6 @@ class Shift(BatchTransform):
         sources = (rows[..., None] * width + columns[..., None, :]).flatten(2)
 
         def gather(x: Tensor) -> Tensor:
-            if is_channels_last(x):
-                pixels = x.movedim(2, -1).flatten(2, 3)
-                moved = pixels.gather(2, sources[..., None].expand_as(pixels))
-                return moved.unflatten(2, (height, width)).movedim(-1, 2)
             pixels = x.flatten(3)
             return pixels.gather(3, sources[:, :, None].expand_as(pixels)).view(x.shape)
 

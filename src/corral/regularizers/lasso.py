@@ -93,7 +93,7 @@ class GroupLasso(SparsePenalty):
         uniform = not isinstance(size, Tensor) or size.shape[-1:] != weight.shape[-1:]
         unsettled = torch.ones_like(norms, dtype=torch.bool)
         for _ in range(1 if uniform else _NEWTON_STEPS):
-            divisors = (norms + thresholds).clamp_min_(_TINY)
+            divisors = norms.clamp_min(_TINY) + thresholds
             squares = (wide / divisors).square_()
             total = group_sum(squares)
             change = (total.sqrt() - 1) * (total / group_sum(squares.div_(divisors))).nan_to_num_(0, 0)
@@ -102,7 +102,8 @@ class GroupLasso(SparsePenalty):
             unsettled &= change.abs() > _SETTLED * norms
             if norms.is_cpu and not unsettled.any():
                 break
-        return weight.mul_((norms / (norms + thresholds)).nan_to_num_(1))
+        divisors = norms.clamp_min(_TINY) + thresholds
+        return weight.mul_(torch.div(norms, divisors, out=divisors))
 
     def magnitudes(self, weight: Tensor, site: WeightSite) -> Tensor:
         squares = widen(weight).square()

@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from corral.core import Batch, CrossEntropy, Labels, Objective, Recipe, Regularizer, View
-from corral.core.backends import plain_recurrence
+from corral.core.backends import is_compiled, plain_recurrence, uncompiled
 from corral.core.losses import BinaryCrossEntropy, Loss, LossSpec, as_loss, main_tensor
 from corral.core.modes import evaluating, in_modes
 from corral.core.precision import widen
@@ -154,7 +154,9 @@ def _temporary(
 ) -> Iterator[Objective]:
     objective = Objective(model, recipe, loss, seed=seed)
     try:
-        with seeded_alone(seed, objective.plan.network.first_parameter().device):
+        # Graphs compiled earlier know nothing of this objective's hooks.
+        eager = uncompiled() if is_compiled(model) else nullcontext()
+        with eager, seeded_alone(seed, objective.plan.network.first_parameter().device):
             yield objective
     finally:
         objective.remove()
