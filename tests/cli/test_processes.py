@@ -63,3 +63,13 @@ def test_a_full_disk_leaves_the_old_model_and_predictions_whole(corral_command, 
         assert run.returncode == 1
         assert "Free some space" in run.stderr
         assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
+
+
+def test_a_table_too_large_for_a_memory_cap_is_refused(corral_command):
+    columns = {f"c{index}": np.zeros(4_000_000, np.int8) for index in range(60)}
+    pd.DataFrame(columns).to_parquet("large.parquet")
+    imported = "import corral.cli.fitting, re; print(re.search(r'VmSize:\\s+(\\d+)', open('/proc/self/status').read())[1])"
+    kilobytes = int(subprocess.check_output([sys.executable, "-c", imported]))
+    run = run_limited("fit large.parquet --target c0 --out model", f"-v {kilobytes + 2_000_000}")
+    assert (run.returncode, run.stderr.count("\n")) == (1, 1)
+    assert "MB of memory" in run.stderr

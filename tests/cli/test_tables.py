@@ -182,3 +182,12 @@ def test_demo_fits_reports_and_predicts(corral_command):
     assert outcome.status == 0
     assert printed(outcome.out.partition("corral predict")[2], "accuracy") > 0.9
     assert Path("corral-demo/report.html").stat().st_size > 1000
+
+
+def test_a_likely_gap_marker_is_pointed_out_until_it_is_declared(corral_command, table):
+    table.loc[:9, "amount"] = -200
+    table.to_csv("train.csv", index=False)
+    assert "--na-value -200" in corral_command(f"{FIT} --target amount --drop sign").err
+    declared = corral_command(f"{FIT} --target amount --drop sign --na-value -200")
+    assert declared.err == ""
+    assert "from 140 held out" in declared.out

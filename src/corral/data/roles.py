@@ -13,6 +13,7 @@ from corral.data.cells import quoted
 from corral.data.diagnostics import diagnose
 from corral.data.files import FileOptions, read_table
 from corral.data.frames import find_columns, names_of
+from corral.data.markers import suspect_markers
 from corral.data.schema import Schema
 from corral.data.splits import time_values
 from corral.data.targets import Target, read_target
@@ -101,17 +102,13 @@ def read_training_table(
     features, validated = schema.apply(X), bool(grouping or roles.time)
     findings = [each for target in targets for each in diagnose(schema, features, target)]
     suspicions = dict.fromkeys(each.message for each in findings if each.kind == "leak" or not validated)
-    return TrainingTable(
-        X,
-        schema,
-        targets,
-        groups,
-        times,
-        names,
-        table.has_header,
-        table.notes,
-        [*schema.warnings, *suspicions],
+    amounts = pd.DataFrame({each.name: each.values for each in targets if each.task == "regression"})
+    markers = suspect_markers(
+        pd.concat([X.select_dtypes(["integer", "floating"], "timedelta"), amounts], axis=1),
+        schema.spelling.na_values,
     )
+    warnings = [*schema.warnings, *markers, *suspicions]
+    return TrainingTable(X, schema, targets, groups, times, names, table.has_header, table.notes, warnings)
 
 
 def _check_roles(roles: Roles, names: list[str]) -> None:

@@ -8,13 +8,15 @@ from functools import partial
 import numpy as np
 import torch
 
+from corral.data.limits import check_memory
 from corral.training.parallel import Budget, run_side_by_side
-from corral.tuning.tables.candidates import Candidate, Snapshot, start_loop, train_snapshots
+from corral.tuning.tables.candidates import SNAPSHOTS, Candidate, Snapshot, start_loop, train_snapshots
 from corral.tuning.tables.ensemble import TableEnsemble, Team, network_from
 from corral.tuning.tables.pooling import Judge, Score
 from corral.tuning.tables.problem import Problem
 
 _TRAINING_SHARE = 0.9  # of a time limit; the rest is for the last snapshots and for selection
+_WORKING_COPIES = 6  # weights, gradients, moments, averages and their temporaries
 
 
 def train_candidates(
@@ -30,6 +32,7 @@ def train_candidates(
     Neighbours of one shape train as one population, and populations run side by side.
     ``on_step`` is told how many candidates have taken a step.
     """
+    _check_memory(problem, candidates)
     groups = [list(group) for _, group in itertools.groupby(candidates, lambda candidate: candidate.shape)]
     seeds = iter(np.random.SeedSequence(seed).generate_state(len(candidates) * len(problem.splits)).tolist())
     started = itertools.count()
@@ -52,6 +55,17 @@ def train_candidates(
         for group in groups
     ]
     return [own for group in run_side_by_side(jobs, workers) for own in group]
+
+
+def _check_memory(problem: Problem, candidates: Sequence[Candidate]) -> None:
+    """Only the widest layers count: the first, which grows with the columns, and the heads."""
+    layout = problem.layout
+    outputs = sum(len(task.default_opinion()) for task in problem.tasks)
+    widths = sum(candidate.architecture.width for candidate in candidates)
+    weights = len(problem.splits) * widths * (layout.numbers + layout.flags + outputs)
+    check_memory(
+        4 * weights * (len(SNAPSHOTS) + _WORKING_COPIES), f"Training on {layout.numbers:,} numbers a row"
+    )
 
 
 def judge_snapshots(problem: Problem, index: int, snapshots: Sequence[Snapshot]) -> Judge:

@@ -89,7 +89,7 @@ def candidates_for(problem: Problem, plan: Plan, recipe: Recipe | None = None) -
         architecture = replace(
             style.architecture,
             width=16 * round(style.architecture.width * breadth / 16),
-            step_functions=min(style.architecture.step_functions, max(_MOST_LOOKUPS // max(binned, 1), 1)),
+            step_functions=min(style.architecture.step_functions, round(_MOST_LOOKUPS / max(binned, 1))),
         )
         shape = architecture, round(steps * style.length), batch_size
         for variant in style.variants[: plan.variants]:

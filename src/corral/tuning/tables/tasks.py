@@ -15,6 +15,7 @@ from corral.core.losses import IGNORED_LABEL, LossSpec
 from corral.ensembles.calibration import fit_sharpness
 
 _LEAST_PROBABILITY = 1e-6
+_LEAST_SPREAD = 1e-300  # training treats denormal numbers as zero
 
 
 @dataclass(frozen=True)
@@ -101,9 +102,8 @@ class Amounts:
         unit = np.abs(values).max() or 1.0  # so that squares neither overflow nor vanish
         centre = np.average(values / unit, weights=weights)
         spread = np.average((values / unit - centre) ** 2, weights=weights) ** 0.5
-        return cls(
-            float(centre * unit), float(spread * unit) or 1.0, float(values.min()), float(values.max())
-        )
+        spread = float(spread * unit) if spread * unit > _LEAST_SPREAD else 1.0
+        return cls(float(centre * unit), spread, float(values.min()), float(values.max()))
 
     @property
     def constant(self) -> bool:
