@@ -113,7 +113,7 @@ def time_steps(model: str, name: str, case: Case, seconds: float) -> None:
 def time_dropout(seconds: float) -> None:
     print("\nDropout on [256, 1024], forward and backward: rate, realised rate, speed-up over nn.Dropout")
     x, gradient = torch.ones(256, 1024, requires_grad=True), torch.ones(256, 1024)
-    for rate in (0.001, 0.01, 0.03, 0.05, 0.1, 0.2, 0.5):
+    for rate in (0.001, 0.01, 0.03, 0.05, 0.07, 0.1, 0.2, 0.5):
         part, strength = corral.Dropout(rate), torch.tensor([rate])
 
         def ours(

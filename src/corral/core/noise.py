@@ -13,7 +13,7 @@ from corral.core.randomness import seeded_alone
 
 _RATE_TOLERANCE = 0.005
 _LARGE_MASK = 2**16
-_RARE = 0.04  # up to this rate, placing every drop is cheaper than a byte an element
+_RARE = 0.06  # up to this rate, placing every drop is cheaper than a byte an element
 _INTEGER_WIDTHS = ((torch.int8, 8), (torch.int16, 16), (torch.int32, 32))
 
 
@@ -118,10 +118,12 @@ def _fill_keep_mask(keep: Tensor, drop: float, generator: torch.Generator | None
 
 def _drop_rarely(keep: Tensor, drop: float, generator: torch.Generator | None) -> None:
     """The gaps between independent rare events are geometric."""
-    expected = keep.numel() * drop
-    draws = torch.rand(int(expected + 8 * expected**0.5 + 16), dtype=torch.float64, generator=generator)
-    positions = draws.log_().div_(math.log1p(-drop)).ceil_().cumsum_(0).sub_(1)
-    keep.index_fill_(0, positions[: int(torch.searchsorted(positions, keep.numel()))].long(), 0)
+    size = keep.numel()
+    count = int(size * drop + 8 * (size * drop) ** 0.5 + 16)
+    logs = torch.rand(count, dtype=torch.float32, generator=generator).log_()
+    positions = logs.div_(math.log1p(-drop)).clamp_(max=2 * size).long()
+    positions[1:] += 1
+    keep.index_fill_(0, positions[: int(torch.searchsorted(positions.cumsum_(0), size))], 0)
 
 
 @lru_cache(maxsize=1024)

@@ -101,5 +101,4 @@ def adam_step_size(
 ) -> Tensor:
     """lr / (√v̂ + ε), where v̂ = v / (1 − bias) and ``bias`` is β₂ to the power of the step."""
     correction = (1 - bias) ** 0.5
-    divisors = second_moment.sqrt().add_(epsilon * correction)
-    return torch.div(rate * correction, divisors, out=divisors)
+    return second_moment.sqrt().add_(epsilon * correction).reciprocal_().mul_(rate * correction)

@@ -91,15 +91,15 @@ class GroupLasso(SparsePenalty):
         thresholds = per_member(strength, weight) * size
         norms = group_sum(wide.square()).sqrt_()
         uniform = not isinstance(size, Tensor) or size.shape[-1:] != weight.shape[-1:]
-        unsettled = torch.ones_like(norms, dtype=torch.bool)
+        unsettled = None
         for _ in range(1 if uniform else _NEWTON_STEPS):
             divisors = norms.clamp_min(_TINY) + thresholds
             squares = (wide / divisors).square_()
             total = group_sum(squares)
-            change = (total.sqrt() - 1) * (total / group_sum(squares.div_(divisors))).nan_to_num_(0, 0)
-            change = change.maximum(-norms) * unsettled
-            norms = norms + change
-            unsettled &= change.abs() > _SETTLED * norms
+            reach = (total / group_sum(squares.div_(divisors))).nan_to_num_(0, 0)
+            moved = norms.addcmul(total.sqrt_().sub_(1), reach).relu_()
+            before, norms = norms, moved if unsettled is None else moved.where(unsettled, norms)
+            unsettled = (norms - before).abs_() > _SETTLED * norms
             if norms.is_cpu and not unsettled.any():
                 break
         divisors = norms.clamp_min(_TINY) + thresholds
