@@ -110,3 +110,10 @@ def test_max_norm_knows_that_gpt2_stores_its_matrices_transposed():
     layer = transformers.pytorch_utils.Conv1D(7, 3)
     by_hand(layer, corral.MaxNorm(0.001), [(torch.ones(2, 3), torch.zeros(2).long())], 1)
     assert_close(layer.weight.norm(dim=0), torch.full((7,), 0.001))
+
+
+@pytest.mark.parametrize("part", [corral.FGSM, corral.VAT])
+def test_attacking_a_position_embedding_that_the_batch_shares_is_refused(part):
+    _, x, y = problem("transformer")
+    with pytest.raises(corral.CorralError, match="token embedding"):
+        corral.Objective(tiny_bert(), part(0.1, on=nn.Embedding))(x, y)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from corral.core import Regularizer
-from corral.core.trees import Tree, features, map_features, tensors
+from corral.core.trees import Tree, features, map_features
 from corral.errors import CorralError
 
 
@@ -14,7 +14,7 @@ def float_inputs(part: Regularizer, x: Tree) -> list[Tensor]:
     found = [values for values in features(x) if values.is_floating_point()]
     if not found:
         raise CorralError(
-            f"{part!r} needs a floating-point input, but got only {[values.dtype for values in tensors(x)]}. "
+            f"{part!r} needs a floating-point input, but got only {[values.dtype for values in features(x)]}. "
             f"Convert the inputs or, for tokens, use a regularizer that takes on=nn.Embedding."
         )
     return found

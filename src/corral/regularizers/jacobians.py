@@ -39,7 +39,8 @@ class TangentProp(SecondOrder):
         transform: Instead, a differentiable ``transform(x, t)`` that is the identity at t = 0,
             or a tuple of them.
         probes: With more tangents than this, use as many random combinations, which is unbiased.
-        on: The tangents are those of this layer's output, as in ``on=nn.Embedding``.
+        on: The tangents are those of this layer's output, as in ``on=nn.Embedding``. By default they
+            are those of the first floating-point input.
 
     Simard et al., "Tangent prop", 1992.
     """
@@ -64,7 +65,11 @@ class TangentProp(SecondOrder):
             raise CorralError("TangentProp takes tangents= or transform=, but got both. Use two instances.")
 
     def term(self, view: View, strength: Tensor) -> Tensor:
-        output, (source, *_) = self.differentiable_pass(view)
+        output, (source, *others) = self.differentiable_pass(view)
+        if others and self.on is not None:
+            raise CorralError(
+                f"{self!r} needs one activation, but on= gave {1 + len(others)}. Name one layer."
+            )
         outputs = view.criterion.predictions(output)
         tangents = torch.stack([self._tangents(widen(x.detach())) for x in self.points(view)[0]])
         # J·v is the derivative of the pulled-back Jᵀu with respect to u.

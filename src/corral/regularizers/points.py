@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from corral.core import LossTerm, View, member_sum, per_member
 from corral.core.precision import widen
 from corral.core.selectors import ActivationSite, Selector, select_activations
-from corral.core.trees import Tree
+from corral.core.trees import Tree, tensors
+from corral.errors import CorralError
 from corral.regularizers.inputs import float_inputs, map_float_inputs
 
 
@@ -27,7 +28,16 @@ class AtInputs(LossTerm):
 
     def points(self, view: View) -> list[Tensor]:
         """The values there, as the first pass used them."""
-        return float_inputs(self, view.batch.x) if self.on is None else view.activations
+        if self.on is None:
+            return float_inputs(self, view.batch.x)
+        examples = next(tensors(view.batch.x)).shape[1]
+        if any(values.shape[1] != examples for values in view.activations):
+            raise CorralError(
+                f"{self!r} needs a value for each of {examples} examples, but its layers gave "
+                f"{[list(values.shape[1:]) for values in view.activations]}. Name the token embedding "
+                f"alone, without the one for positions."
+            )
+        return view.activations
 
     def forward_shifted(self, view: View, shifts: Sequence[Tensor], x: Tree = None, **options: Any) -> Tree:
         """Run the model with ``shifts`` added to the points."""
