@@ -13,8 +13,9 @@ def float_inputs(part: Regularizer, x: Tree) -> list[Tensor]:
     """The floating-point inputs. Tokens, codes and masks are not among them."""
     found = [values for values in features(x) if values.is_floating_point()]
     if not found:
+        dtypes = [values.dtype for values in features(x)]
         raise CorralError(
-            f"{part!r} needs a floating-point input, but got only {[values.dtype for values in features(x)]}. "
+            f"{part!r} needs a floating-point input, but got only {dtypes}. "
             f"Convert the inputs or, for tokens, use a regularizer that takes on=nn.Embedding."
         )
     return found
