@@ -1,6 +1,8 @@
 """The command in a process of its own: a terminal, Ctrl-C, a full disk and a memory cap."""
 
+import mmap
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -29,7 +31,6 @@ def run_limited(line, limit):
 
 def test_a_terminal_shows_progress_and_ctrl_c_keeps_the_best_model_so_far(corral_command, table):
     import pty
-    import re
 
     X = np.random.default_rng(0).normal(size=(8000, 3))
     frame = pd.DataFrame(X, columns=["a", "b", "sign"]).assign(amount=X[:, 0] * X[:, 1])
@@ -68,8 +69,10 @@ def test_a_full_disk_leaves_the_old_model_and_predictions_whole(corral_command, 
 def test_a_table_too_large_for_a_memory_cap_is_refused(corral_command):
     columns = {f"c{index}": np.zeros(4_000_000, np.int8) for index in range(60)}
     pd.DataFrame(columns).to_parquet("large.parquet")
-    imported = "import corral.cli.fitting, re; print(re.search(r'VmSize:\\s+(\\d+)', open('/proc/self/status').read())[1])"
-    kilobytes = int(subprocess.check_output([sys.executable, "-c", imported]))
+    imported = "import corral.cli.fitting; print(open('/proc/self/statm').read())"
+    kilobytes = (
+        int(subprocess.check_output([sys.executable, "-c", imported]).split()[0]) * mmap.PAGESIZE // 1024
+    )
     run = run_limited("fit large.parquet --target c0 --out model", f"-v {kilobytes + 2_000_000}")
     assert (run.returncode, run.stderr.count("\n")) == (1, 1)
     assert "MB of memory" in run.stderr

@@ -24,6 +24,7 @@ def suspect_markers(numbers: pd.DataFrame, known: tuple[str, ...] = ()) -> list[
                 if len(rest) and np.abs(rest - extremes[position]).min() > 2 * np.ptp(rest) > 0:
                     columns[marker].append(numbers.columns[position])
     return [
-        f"{marker} recurs far from the other values of {quoted(names)}. If it marks a gap, pass --na-value {marker}."
+        f"{marker} recurs far from the other values of {quoted(names)}. "
+        f"If it marks a gap, pass --na-value {marker}."
         for marker, names in columns.items()
     ]
