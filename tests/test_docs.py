@@ -15,7 +15,7 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     module = ModuleType("documentation_page")
     monkeypatch.setitem(sys.modules, module.__name__, module)
