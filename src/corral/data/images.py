@@ -145,7 +145,8 @@ def _from_arrays(path: Path, x_name: str, y_name: str | None) -> ImageSet:
     if images.ndim < 3 or (labels is not None and labels.size != len(images)):
         raise CorralError(
             f"An .npz file needs images [count, height, width] or [count, height, width, channels] and one "
-            f"label for each, but in {str(path)!r} the shapes are {images.shape} and {getattr(labels, 'shape', 'none')}."
+            f"label for each, but {str(path)!r} has shape {images.shape} and "
+            f"{0 if labels is None else labels.size:,} labels."
         )
     return ImageSet(images, None if labels is None else labels.ravel(), list(map(str, range(len(images)))))
 

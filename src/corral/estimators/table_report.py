@@ -20,7 +20,7 @@ from corral.report.contents import Report
 from corral.training.hardware import choose_device
 from corral.training.parallel import count_workers
 from corral.tuning import ablation, findings
-from corral.tuning.tables.arms import BLOCKS, Bench, member_splits
+from corral.tuning.tables.arms import FOLDS, Bench, member_splits
 from corral.tuning.tables.candidates import Candidate
 from corral.tuning.tables.ensemble import Team, build_network
 from corral.tuning.tables.portfolio import PLANS, candidates_for
@@ -49,7 +49,7 @@ def table_report(
     check_is_fitted(estimator)
     model, device, seed = estimator.model_, choose_device(estimator.device), estimator._seed()
     rows = _read_rows(model, X, y, sample_weight, groups, times).usable()
-    encoder, problem = prepare(rows, None, model.schema.cardinalities, BLOCKS, seed, device)
+    encoder, problem = prepare(rows, None, model.schema.cardinalities, FOLDS, seed, device)
     title = f"{len(rows.weights):,} rows of {len(model.schema.used_columns):,} columns"
     nothing = Report(
         title, [], "", notes=["No target varies, no input varies, or too few rows can be held out."]
@@ -60,8 +60,9 @@ def table_report(
     leader, pace = _leader(candidates, model.ensemble.teams)
     recipe, cost = leader.recipe, partial(_cost, problem)
     allowed = _WORK * pace * plan.folds * sum(map(cost, candidates))
-    affordable = allowed / cost(leader) / (len(ablation.ablations(recipe)) + ablation.SWEPT_PARTS + 1)
-    splits = member_splits(problem.splits, min(max(int(affordable), 2), 4))
+    arms = len(ablation.ablations(recipe)) + ablation.SWEPT_PARTS + ablation.RUNS_ON_HALVES / 2
+    affordable = allowed / cost(leader) / arms
+    splits = member_splits(problem.splits, min(max(int(affordable), 2), FOLDS - 1))
     whole = len(splits[0].train), leader.steps
     kept, steps = ablation.shorten(*whole, affordable / len(splits))
     if kept < whole[0]:
@@ -74,14 +75,14 @@ def table_report(
         return nothing
     with torch.inference_mode(False):
         by_target = ablation.run_ablation(recipe, bench.train, partial(findings.mattered, recipe))
-        penalty, sizes = sparse_inputs(bench)
+        halves, (penalty, sizes) = bench.train_on_halves(recipe), sparse_inputs(bench)
     numbers = problem.inputs.numbers.shape[1]
     sample = rows.features.numbers[:: max(len(units) // max(4000, 2 * numbers), 1)]
     return Report(
         title,
         [
-            findings.find(recipe, arms, _target(model, bench, index))
-            for index, arms in zip(bench.targets, by_target, strict=True)
+            findings.find(recipe, own, halves.get(index), _target(model, bench, index))
+            for index, own in zip(bench.targets, by_target, strict=True)
             if model.scores[index] is not None
         ],
         f"recipe = {recipe!r}\ncorral.{type(estimator).__name__}(recipe=recipe).fit(X, y)",
@@ -134,11 +135,8 @@ def _cost(problem: Problem, candidate: Candidate) -> float:
 
 def _target(model: "TableModel", bench: Bench, index: int) -> findings.Target:
     task, values = bench.problem.tasks[index], bench.problem.values[index][bench.held]
-    constant, _ = bench.losses(index, task.default_opinion().expand(1, len(values), -1), bench.held)
     known = findings.from_score(model.scores[index])
-    target = findings.Target(
-        model.names[index], constant=constant[0, 0], in_units=task.from_mean_loss, **known
-    )
+    target = findings.Target(model.names[index], in_units=task.from_mean_loss, **known)
     if isinstance(task, Classes):
         return replace(target, labels=values, class_names=model.classes[index])
     return replace(

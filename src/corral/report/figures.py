@@ -1,6 +1,7 @@
 """The page's plots, as SVG whose text stays text, so that the browser's fonts draw any script."""
 
 import io
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -77,7 +78,8 @@ def residuals(points: Mapping[str, Sequence[float]]) -> str:
 
 def _plot(draw: Callable[[Axes], None], x_label: str, y_label: str, wide: bool = False) -> str:
     """Margins are fixed, since fitting them would draw everything twice."""
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # from the font that only measures the text
         figure = Figure((8.2 if wide else 4.0, 2.7))
         axes = figure.add_axes((0.1, 0.18, 0.66, 0.78) if wide else (0.2, 0.18, 0.76, 0.78))
         axes.set(xlabel=x_label, ylabel=y_label)

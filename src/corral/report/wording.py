@@ -45,7 +45,7 @@ def verdict(findings: Findings) -> list[str]:
         "overfits": ("Without regularization, the network overfits.", ""),
         "underfits": (
             "Without regularization, the network underfits.",
-            " A larger network or longer training may gain more than any regularizer.",
+            " Unless the rest is noise, a larger network or longer training may gain more than a recipe.",
         ),
         "neither": ("Without regularization, the network neither overfits nor underfits much.", ""),
     }[findings.fit]

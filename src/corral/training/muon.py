@@ -21,7 +21,7 @@ class FilterMuon(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, parameters: Iterable[Tensor], lr: float, momentum: float = 0.85, other_share: float = 0.1
+        self, parameters: Iterable[Tensor], lr: float, momentum: float = 0.75, other_share: float = 0.1
     ) -> None:
         parameters = list(parameters)
         groups: list[dict[str, Any]] = [

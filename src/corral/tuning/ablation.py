@@ -13,6 +13,9 @@ from corral.regularizers import EMA, Mirror
 from corral.tuning.scoring import choose_stop, cross_fitted
 
 SWEPT_PARTS = 2
+RUNS_ON_HALVES = 2
+"""What bias and variance cost: two recipes on two halves of the rows, each for half the steps."""
+
 _FEWEST_ROWS = 1000
 
 
@@ -23,11 +26,13 @@ class Rows:
     Attributes:
         units: For each row, a number that the rows of one group share.
         held: ``[members, rows]``: whether a member was trained without the row.
+        constant: Each row's loss under the best constant prediction.
     """
 
     weights: np.ndarray
     units: np.ndarray
     held: np.ndarray
+    constant: np.ndarray
 
     def pooled(self, values: np.ndarray) -> np.ndarray:
         """From ``[members, ..., rows]``, each row's mean over the members that held it out."""
@@ -68,18 +73,23 @@ class Arm:
 
     @cached_property
     def stopped(self) -> np.ndarray:
-        """``[members, rows]``: each row's loss, stopped and calibrated by what other rows show."""
-        return self._cross_fitted(slice(None))
+        """``[members, rows]``: each row's loss, stopped and calibrated by what other rows show.
+
+        Stopping before the first step counts as predicting the constant, or else on labels that are
+        noise, a recipe would seem to gain by learning more slowly.
+        """
+        untrained = np.broadcast_to(self.rows.constant, self.losses[:, :1].shape)
+        return self._cross_fitted(np.concatenate([untrained, self.losses], 1))
 
     @cached_property
     def ended(self) -> np.ndarray:
         """The same without early stopping."""
-        return self._cross_fitted(slice(-1, None))
+        return self._cross_fitted(self.losses[:, -1:])
 
-    def _cross_fitted(self, checkpoints: slice) -> np.ndarray:
+    def _cross_fitted(self, losses: np.ndarray) -> np.ndarray:
         rows = self.rows
-        stops, factors = cross_fitted(self.pooled[checkpoints], rows.weights, self.sharpness, rows.units)
-        return self.losses[:, checkpoints][:, stops, factors, np.arange(len(stops))]
+        stops, factors = cross_fitted(rows.pooled(losses), rows.weights, self.sharpness, rows.units)
+        return losses[:, stops, factors, np.arange(len(stops))]
 
 
 Arms = Mapping[Recipe, Arm]

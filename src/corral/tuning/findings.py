@@ -16,6 +16,7 @@ from corral.tuning.ablation import Arm, Arms, Rows, sweep
 from corral.tuning.scoring import choose_stop, standard_error
 
 _BOUNDING = (WeightDecay, L2, L1, GroupLasso, MaxNorm, NormBall, LabelSmoothing)
+_FEWEST_ROWS_FOR_SKILL = 10
 _CALIBRATION_BINS, _MOST_RESIDUALS, _RANK_COLUMNS = 8, 400, 1024
 
 
@@ -25,7 +26,6 @@ class Target:
 
     Attributes:
         estimate: The delivered model's loss, in the target's own units.
-        constant: Each held-out row's loss under the best constant prediction.
         in_units: From a mean loss to the target's own units.
         labels: Each held-out row's class, where the outputs are logits.
         values: Each held-out row's amount, where ``to_amounts`` gives the outputs on that scale.
@@ -34,7 +34,6 @@ class Target:
     name: str
     loss_name: str
     estimate: Interval
-    constant: np.ndarray
     constant_loss: float | None = None
     skill: contents.Skill | None = None
     in_units: Callable[[float], float] = float
@@ -83,10 +82,11 @@ def mattered(recipe: Recipe, arms: Arms) -> list[Regularizer]:
     return [part for gain, part in ordered if gain.low > 0 or gain.high < 0]
 
 
-def find(recipe: Recipe, arms: Arms, target: Target) -> contents.Findings:
+def find(recipe: Recipe, arms: Arms, halves: Sequence[Arm] | None, target: Target) -> contents.Findings:
+    """``halves`` are the plain arm and the regularized one, with members that share no training row."""
     full, plain = arms[recipe], arms[Recipe()]
     rows, unit = full.rows, target.in_units
-    base, constant = float(rows.mean(rows.pooled(full.stopped))), float(rows.mean(target.constant))
+    base, constant = float(rows.mean(rows.pooled(full.stopped))), float(rows.mean(rows.constant))
 
     def loss_of(losses: np.ndarray) -> Interval:
         ends = (base + gain for gain in paired(rows, losses, full.stopped))
@@ -106,21 +106,22 @@ def find(recipe: Recipe, arms: Arms, target: Target) -> contents.Findings:
 
     effects = [effect(repr(part), arms[recipe.without(part)].stopped) for part in recipe]
     constant_loss = unit(constant) if target.constant_loss is None else target.constant_loss
-    beats_constant = paired(rows, target.constant[None], full.stopped).low > 0
+    # A paired comparison sees smaller gains than the estimate's own interval does.
+    beats_constant = paired(rows, rows.constant[None], full.stopped).low > 0
+    bound = target.estimate.value if beats_constant else target.estimate.high
     return contents.Findings(
         target.name,
         target.loss_name,
         target.estimate,
         constant_loss,
-        has_skill=target.estimate.high < constant_loss
-        or (beats_constant and target.estimate.value < constant_loss),
+        has_skill=bool(bound < constant_loss and np.count_nonzero(rows.weights) >= _FEWEST_ROWS_FOR_SKILL),
         skill=target.skill,
         fit=_fit(plain, constant),
         ablated_loss=unit(base),
         overall=effect("The whole recipe", plain.stopped),
         effects=[*sorted(effects, key=lambda each: -each.gain.value), effect("Early stopping", full.ended)],
         curves={"plain": _curve(plain, unit), "regularized": _curve(full, unit)},
-        decompositions=_decompositions(plain, full),
+        decompositions=_decompositions(*halves) if halves else {},
         strengths=list(strength_curves()),
         separable=plain.separates,
         **_predictions(full, target),
@@ -161,10 +162,8 @@ def _fit(plain: Arm, constant: float) -> contents.Fit:
     evident = held - training > 2 * error or held > 4 * training
     if evident and held - training > max(0.2 * abs(held), 0.01 * constant):
         return "overfits"
-    still_falling = len(curve) > 1 and held < 0.98 * curve[:-1].min()
-    return (
-        "underfits" if held > 0.05 * constant and (still_falling or training > 0.9 * constant) else "neither"
-    )
+    wanting = training > 0.5 * constant or (len(curve) > 1 and held < 0.98 * curve[:-1].min())
+    return "underfits" if wanting and held > 0.05 * constant else "neither"
 
 
 def _curve(arm: Arm, unit: Callable[[float], float]) -> contents.Curve:
@@ -174,22 +173,20 @@ def _curve(arm: Arm, unit: Callable[[float], float]) -> contents.Curve:
     return contents.Curve(list(arm.steps), training, held, arm.steps[arm.choice[0]])
 
 
-def _decompositions(plain: Arm, full: Arm) -> dict[str, contents.Decomposition]:
+def _decompositions(plain: Arm, regularized: Arm) -> dict[str, contents.Decomposition]:
     """Variance is how much better the members' mean output does than they do, and bias is the rest.
 
-    For squared error and for log loss over averaged logits, that gap does not depend on the labels.
+    For squared error, and for log loss over averaged logits, that gap does not depend on the labels.
     """
-    rows, parts = full.rows, {}
-    members, common = len(rows.held), rows.held.all(0) * rows.weights
-    for name, arm in (("plain", plain), ("regularized", full)):
-        if arm.averaged is None or members < 2 or not common.any():
+    rows, members = plain.rows, len(plain.rows.held)
+    unstopped = -1, choose_stop(plain.pooled[-1:], rows.weights, plain.sharpness)[1]
+    parts = {}
+    for name, arm, at in (("plain", plain, unstopped), ("regularized", regularized, regularized.choice)):
+        if arm.averaged is None:
             return {}
-        at = arm.choice
-        if name == "plain":  # which is not stopped early
-            at = -1, choose_stop(arm.pooled[-1:], rows.weights, arm.sharpness)[1]
         total = float(rows.mean(arm.pooled[at]))
-        gap = 1 - float(arm.averaged[at] @ common) / (float(arm.pooled[at] @ common) or 1)
-        variance = total * min(max(gap * members / (members - 1), 0.0), 1.0)
+        gap = total - float(rows.mean(arm.averaged[at]))
+        variance = min(max(gap * members / (members - 1), 0.0), total)
         parts[name] = total - variance, variance
     if not (whole := sum(parts["plain"])) > 0:
         return {}

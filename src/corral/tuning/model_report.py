@@ -22,13 +22,12 @@ from corral.tuning import ablation, findings
 from corral.tuning.ablation import Arm, Rows
 from corral.tuning.constant import constant_losses
 from corral.tuning.lab import Job, Lab, concatenated
-from corral.tuning.material import Folds, shuffled
+from corral.tuning.material import Fold, Folds, shuffled
 from corral.tuning.proposals import sample_inputs
 from corral.tuning.scoring import Outcome, row_losses
 from corral.tuning.traits import has_classes
 
-_SHARE_DRAWN = 0.85  # of the training rows, by each member
-_CHECKPOINTS = 8
+_CHECKPOINTS, _SEEN = 8, 256
 _LOSS_NAMES = {"cross_entropy": "log loss", "binary_cross_entropy": "log loss", "mse": "squared error"}
 
 
@@ -59,47 +58,39 @@ def model_report(
         raise CorralError(f"effort must be a number above 0, but got {effort!r}.")
     lab, recipe, fold = replace(subject.lab, metric=None), subject.recipe, subject.folds.check
     members = 4 if lab.stack_size > 1 else 2
-    runs = members * (len(ablation.ablations(recipe)) + 2 * ablation.SWEPT_PARTS)
-    whole = round(len(fold.train) * _SHARE_DRAWN), subject.steps
+    runs = members * (len(ablation.ablations(recipe)) + 2 * ablation.SWEPT_PARTS) + ablation.RUNS_ON_HALVES
+    whole = len(fold.train), subject.steps
     rows, steps = ablation.shorten(*whole, effort * subject.work / (runs * subject.steps))
-    pool = shuffled(fold.train, subject.seed)[: round(rows / _SHARE_DRAWN)]
-    # Every member trains on the first rows, so that one sample shows the training loss of all.
-    core = max(min(256, rows // 3), 1)
-    seen = lab.material.batches(pool[:core], 2 * lab.batch_size)
-    folds = [
-        replace(
-            fold,
-            train=torch.cat([pool[:core], pool[core:].roll(k * (len(pool) - rows))[: rows - core]]),
-            seen=seen,
-        )
-        for k in range(members)
-    ]
-    full: list[Outcome] = []
+    pool, states = shuffled(fold.train, subject.seed)[:rows], {}
+    fold = replace(fold, train=pool, seen=lab.material.batches(pool[:_SEEN], 2 * lab.batch_size))
 
-    def train(recipes: Sequence[Recipe]) -> list[list[Arm]]:
+    def train(recipes: Sequence[Recipe], folds: Sequence[Fold], steps: int) -> list[list[Arm]]:
         jobs = [
             Job(each, subject.lr, own, subject.seed % 2**32 + k, keep_outputs=each in (recipe, Recipe()))
             for each in recipes
             for k, own in enumerate(folds)
         ]
-        outcomes = lab.run(jobs, steps, Budget(), checkpoints=min(_CHECKPOINTS, steps), on_finish=keep_full)
-        groups = [outcomes[start : start + members] for start in range(0, len(jobs), members)]
-        return [[_arm(lab, group, fold.held, seen, fold.units)] for group in groups]
+        outcomes = lab.run(jobs, steps, Budget(), checkpoints=min(_CHECKPOINTS, steps), on_finish=keep_state)
+        groups = [outcomes[start : start + len(folds)] for start in range(0, len(jobs), len(folds))]
+        return [[_arm(lab, group, fold, constant)] for group in groups]
 
-    def keep_full(job: Job, outcome: Outcome) -> None:
-        if job.recipe == recipe and job.fold is folds[0]:
-            full.append(outcome)
-        else:
-            outcome.states = {}
+    def keep_state(job: Job, outcome: Outcome) -> None:
+        if job.recipe == recipe and job.fold is fold:
+            states[job.seed] = outcome.states[max(outcome.states)]
+        outcome.states = {}
 
     with seeded(subject.seed, lab.material.device), torch.inference_mode(False):
-        (arms,) = ablation.run_ablation(recipe, train, partial(findings.mattered, recipe))
+        constant = constant_losses(lab, subject.folds.check)
+        on_all = partial(train, folds=[fold] * members, steps=steps)
+        (arms,) = ablation.run_ablation(recipe, on_all, partial(findings.mattered, recipe))
+        halves = [replace(fold, train=half) for half in pool.tensor_split(2)]
+        (plain,), (regularized,) = train([Recipe(), recipe], halves, (steps + 1) // 2)
         target = replace(_target(subject, arms[recipe], estimate), **known)
-        sample, kept = sample_inputs(lab), _selection(lab, recipe, full[0])
+        sample, kept = sample_inputs(lab), _selection(lab, recipe, states[min(states)])
     inputs = sample[0].flatten(1) if sample is not None and sample[0].is_floating_point() else None
     return Report(
         title,
-        [findings.find(recipe, arms, target)],
+        [findings.find(recipe, arms, (plain, regularized), target)],
         code,
         findings.constraints(recipe, lab.material.rows, lab.traits.weights, inputs),
         kept,
@@ -107,15 +98,9 @@ def model_report(
     )
 
 
-def _arm(
-    lab: Lab,
-    outcomes: Sequence[Outcome],
-    held: Sequence[Examples],
-    seen: Sequence[Examples],
-    units: np.ndarray,
-) -> Arm:
-    first = outcomes[0]
-    rows = Rows(first.weights, units, np.ones((len(outcomes), len(units)), bool))
+def _arm(lab: Lab, outcomes: Sequence[Outcome], fold: Fold, constant: np.ndarray) -> Arm:
+    first, held, seen = outcomes[0], fold.held, fold.seen
+    rows = Rows(first.weights, fold.units, np.ones((len(outcomes), len(fold.units)), bool), constant)
     training = np.mean([np.stack(each.seen)[:, 0] for each in outcomes], 0) @ first.seen_weights
     losses = np.array([each.held for each in outcomes])
     arm = Arm(rows, first.steps, first.sharpness, losses, training / first.seen_weights.sum())
@@ -156,7 +141,7 @@ def _vectors(lab: Lab, outputs: Sequence[Tree]) -> np.ndarray:
 def _target(subject: Subject, arm: Arm, estimate: Interval) -> findings.Target:
     lab, held = subject.lab, subject.folds.check.held
     name = _LOSS_NAMES.get(lab.loss, "loss") if isinstance(lab.loss, str) else "loss"
-    target = findings.Target("", name, estimate, constant_losses(lab, subject.folds.check))
+    target = findings.Target("", name, estimate)
     if arm.outputs is None or (values := _single_values(lab, held)) is None:
         return target
     if not has_classes(lab.loss):
@@ -167,10 +152,10 @@ def _target(subject: Subject, arm: Arm, estimate: Interval) -> findings.Target:
     return replace(target, labels=labels, skill=Skill("accuracy", float(accuracy), float(commonest)))
 
 
-def _selection(lab: Lab, recipe: Recipe, outcome: Outcome) -> Selection | None:
+def _selection(lab: Lab, recipe: Recipe, state: dict[str, Any]) -> Selection | None:
     """The inputs that still reach the first layer, if the recipe makes that layer sparse."""
     x, model = next(tensors(lab.example().x)), lab.build(0)
-    model.load_state_dict(outcome.states[max(outcome.states)])
+    model.load_state_dict(state)
     for part in (part for part in recipe if isinstance(part, L1 | GroupLasso)):
         weight = part.weight_sites(model, False)[0].parameter.detach()
         if x.ndim == weight.ndim == 2 and weight.shape[1] == x.shape[1]:

@@ -11,7 +11,7 @@ from corral.core.regularizer import Kind
 from corral.tuning.lab import reads_unlabelled
 from corral.tuning.space import Scale, Space
 
-_FULL_STRENGTH_EPOCHS, _WEAKER_PER_HALVING = 60, 0.12
+_FULL_STRENGTH_EPOCHS, _WEAKENING = 60, 0.05
 _RATE_STEP, _STRENGTH_STEP = 0.22, 0.2
 
 
@@ -37,7 +37,7 @@ class Moves:
         """The usual recipe. The fewer times each row is seen, the less there is to regularize."""
         usual = Point(self.rates.value(0.5), tuple(r.start if r.usual else None for r in self.ranges))
         halvings = math.log2(max(_FULL_STRENGTH_EPOCHS / epochs, 1))
-        return self.shifted(usual, -_WEAKER_PER_HALVING * halvings) if halvings else usual
+        return self.shifted(usual, -_WEAKENING * halvings**2) if halvings else usual
 
     def endless(self) -> Iterator[Move]:
         """The portfolio, most informative first, and then random moves."""
@@ -58,7 +58,10 @@ class Moves:
             yield self.nearby
 
     def plain(self, point: Point) -> Point:
-        return Point(point.lr, (None,) * len(self.ranges))
+        """Every strength off. Switches are tried on their own, so that none falls with the rest."""
+        for index in self.dials:
+            point = _with(point, index, None)
+        return point
 
     def with_rate(self, point: Point, step: float) -> Point:
         return point._replace(lr=self.rates.value(self.rates.place(point.lr) + step))

@@ -88,7 +88,7 @@ class Race:
             key=lambda point: -gains[point],
         )
         hopeful = min(ranked, key=lambda p: trials[p].score - shortfall * trials[p].training_score / 2)
-        regularized = [point for point in winners if point in ranked and any(point.strengths)]
+        regularized = [point for point in winners if point in ranked and point != self.moves.plain(point)]
         merged = [combined(old, *regularized[:3])] if len(regularized) > 1 else []
         deposed = [old] * (self.moves.weight(old) > self.moves.weight(self.leader))
         self._carried = [

@@ -1,7 +1,7 @@
 """A search from start to end: race, then train the winner twice, once to judge it and once on every row."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -137,7 +137,7 @@ class Study:
             if not self.budget.interrupted and final.score < WORKABLE:
                 self.best = final
             else:
-                self._offer(final)
+                self._offer(final, leading=True)
         if self.best is not None:
             return self.best
         if self.budget.interrupted:
@@ -159,7 +159,7 @@ class Study:
         key_of = {id(job): keys[point] for job, point in zip(jobs, waiting, strict=True)}
 
         def on_finish(job: Job, outcome: Outcome) -> None:
-            self._offer(Trained(self.lab, job, Outcome(**vars(outcome))))
+            self._offer(Trained(self.lab, job, replace(outcome)), key_of[id(job)] == keys[self.race.leader])
             outcome.states = {}
             if not self.budget.interrupted:
                 paces.append(outcome.pace)
@@ -172,9 +172,17 @@ class Study:
         self.work += sum(trial.steps for trial in trials.values())
         return trials, Pace(*np.mean(paces, 0).tolist()) if paces else None
 
-    def _offer(self, trained: Trained) -> None:
-        if trained.outcome.states and trained.score < (WORKABLE if self.best is None else self.best.score):
-            self.best = trained
+    def _offer(self, new: Trained, leading: bool) -> None:
+        """Scores compare only within a fold. On another, the leader takes over once it has run as long."""
+        if not new.outcome.states or not new.score < WORKABLE:
+            return
+        old = self.best
+        if old is None or (
+            new.score < old.score
+            if new.job.fold is old.job.fold
+            else leading and new.outcome.steps[-1] >= old.outcome.steps[-1]
+        ):
+            self.best = new
 
 
 def identify(lab: Lab, folds: Folds, *settings: Any) -> str:

@@ -20,24 +20,17 @@ from corral.tuning.tables.candidates import Candidate, start_loop
 from corral.tuning.tables.problem import Problem, Split
 from corral.tuning.tables.tasks import Classes
 
-BLOCKS = 9
-"""Folds to deal out: one that every member holds out, and two for each of up to four members."""
+FOLDS = 5
+"""One more than the most members, so that some rows are in every member's training."""
 
 _CHECKPOINTS = (0.08, 0.2, 0.35, 0.55, 0.8, 1.0)
 _MOST_HELD, _FEWEST_HELD, _HELD_CELLS, _SEEN = 3000, 300, 40_000, 256
-_SHARE_DRAWN = 0.85
 
 
 def member_splits(splits: Sequence[Split], members: int) -> list[Split]:
-    """Members that share some held-out rows, on which their disagreement shows the variance."""
+    """A fold for each member or, forward in time or with few groups, the last split for all."""
     judging = [split for split in splits if len(split.held)]
-    if len(judging) < 3 or not judging[-1].serves:  # too few groups, or validation forward in time
-        train, held, _ = judging[-1]
-        draws = (np.random.default_rng(member).permutation(train) for member in range(members))
-        return [Split(rows[: max(round(_SHARE_DRAWN * len(rows)), 1)], held) for rows in draws]
-    common, *others = judging
-    own = [np.concatenate([common.held, *(each.held for each in others[k::4])]) for k in range(members)]
-    return [Split(np.setdiff1d(common.train, held), held) for held in own]
+    return judging[:members] if len(judging) > members and judging[-1].serves else judging[-1:] * members
 
 
 @dataclass(frozen=True)
@@ -88,6 +81,17 @@ class Bench:
         jobs = [partial(self._train_together, group) for group in (recipes[:half], recipes[half:]) if group]
         return [arms for group in run_side_by_side(jobs, self.workers) for arms in group]
 
+    def train_on_halves(self, recipe: Recipe) -> dict[int, Sequence[Arm]]:
+        """By target, the plain arm and the recipe's, from two members that share no training row."""
+        train, held, _ = self.problem.splits[0]
+        places = np.random.default_rng(self.seed).permutation(self.units.max() + 1)[self.units[train]]
+        splits = [Split(half, held) for half in np.array_split(train[places.argsort(kind="stable")], 2)]
+        candidate = replace(self.candidate, steps=(self.candidate.steps + 1) // 2)
+        halves = replace(self, problem=replace(self.problem, splits=splits), candidate=candidate)
+        if len(train) < 2 or not halves.targets:
+            return {}
+        return dict(zip(halves.targets, zip(*halves.train([Recipe(), recipe]), strict=True), strict=True))
+
     @torch.no_grad()
     def opinions(self, loop: Loop, rows: np.ndarray) -> dict[int, Tensor]:
         """By target, ``[members, rows, k]``."""
@@ -127,6 +131,8 @@ class Bench:
         splits, classes = self.problem.splits, isinstance(self.problem.tasks[index], Classes)
         sharpness, arms = SHARPNESS if classes else (1.0,), []
         holders = np.array([np.isin(self.held, split.held) for split in splits])
+        default = self.problem.tasks[index].default_opinion().expand(1, len(self.held), -1)
+        constant = self.losses(index, default, self.held)[0][0, 0]
         for own in opinions.split(len(splits)):
             held, seen = own.split([len(self.held), len(self.seen)], dim=2)
             with_mean = torch.cat([held, held.mean(0, keepdim=True)]).flatten(0, 1)
@@ -136,7 +142,7 @@ class Bench:
             training = (training @ seen_weights / seen_weights.sum()).reshape(len(splits), -1).mean(0)
             right = seen[:, -1].argmax(-1) == self.problem.targets[index][self.seen]
             separates = classes and bool(right[:, seen_weights > 0].all())
-            rows = Rows(weights, self.units[self.held], holders)
+            rows = Rows(weights, self.units[self.held], holders, constant)
             arms.append(
                 Arm(rows, steps, sharpness, losses[:-1], training, losses[-1], held.numpy(), separates)
             )
