@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import corral
+from corral.data import pixels
+from corral.data.images import is_image_data, read_labelled, read_unlabelled
+from corral.data.pixels import PixelFormat, as_images
+
+RAMP = np.add.outer(np.arange(16) * 10, np.arange(24) * 4).astype(np.uint8)
+
+
+def make_files(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(RAMP).save(folder / name, "PNG")
+
+
+def test_a_folder_gives_its_images_in_order_with_their_classes(tmp_path):
+    make_files(
+        tmp_path, "猫/b.PNG", "猫/a/1.png", "dog/z.jpg", "dog/._z.jpg", ".cache/x.png", "dog/notes.txt"
+    )
+    (tmp_path / "dog/again").symlink_to(tmp_path)
+    assert is_image_data(tmp_path)
+    for images in (read_labelled(tmp_path), read_unlabelled(tmp_path)):
+        assert images.names == ["dog/z.jpg", "猫/a/1.png", "猫/b.PNG"]
+        assert images.labels.tolist() == ["dog", "猫", "猫"]
+    assert read_unlabelled(tmp_path / "猫").labels is None
+    assert read_unlabelled(tmp_path / "dog/z.jpg").names == ["z.jpg"]
+    make_files(tmp_path, "loose.png")
+    with pytest.warns(UserWarning, match="in no class folder"):
+        assert len(read_labelled(tmp_path).images) == 3
+
+
+@pytest.mark.parametrize("names", [["a.png"], ["one/a.png"], ["train/cat/a.png", "test/cat/a.png"]])
+def test_a_folder_without_class_folders_is_refused(tmp_path, names):
+    make_files(tmp_path, *names)
+    with pytest.raises(corral.CorralError, match="class folders"):
+        read_labelled(tmp_path)
+
+
+def test_fitting_never_opens_the_test_arrays(tmp_path):
+    path = tmp_path / "data.npz"
+    np.savez(path, x_train=np.zeros((3, 8, 8)), y_train=[[0], [1], [0]], x_test=np.array([{}], object))
+    assert read_labelled(path).labels.tolist() == [0, 1, 0]
+    with pytest.raises(corral.CorralError, match="Cannot read"):  # and prediction unpickles nothing
+        read_unlabelled(path)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(corral.CorralError, match="Cannot read"):
+        read_labelled(path)
+
+
+def test_every_form_of_one_picture_reads_alike(tmp_path):
+    picture, colour = Image.fromarray(RAMP), np.dstack([RAMP] * 3)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    picture.rotate(90, expand=True).save(tmp_path / "turned.jpg", exif=turned, quality=98)
+    picture.resize((960, 640), Image.Resampling.BICUBIC).convert("CMYK").save(tmp_path / "large.jpg")
+    Image.fromarray(RAMP.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    picture.convert("P").save(tmp_path / "palette.png")
+    Image.fromarray(np.dstack([0 * colour, 255 - RAMP])).save(tmp_path / "ink.png")
+    forms = [*tmp_path.iterdir(), picture, RAMP, RAMP / 255, colour, colour.transpose(2, 0, 1)]
+    for channels in (1, 3):
+        read = PixelFormat(16, 24, channels).read_all(as_images(forms))
+        assert np.abs(read - RAMP[..., None] / 255).max() < 0.03
+
+
+def test_the_format_follows_the_typical_image():
+    large, colour = np.zeros((200, 400), np.uint8), np.dstack([RAMP, RAMP, 0 * RAMP])
+    grey, mixed = (PixelFormat.fit(as_images([large, large, last])) for last in (RAMP, colour))
+    assert (grey.height, grey.width, grey.channels, mixed.channels) == (32, 64, 1, 3)
+
+
+@pytest.mark.parametrize("keep", [0, 20, 50])
+def test_a_corrupt_image_is_named(tmp_path, keep):
+    make_files(tmp_path, "good.png", "bad.png")
+    (tmp_path / "bad.png").write_bytes((tmp_path / "bad.png").read_bytes()[:keep])
+    with pytest.raises(corral.CorralError, match=r"Cannot read the image .*bad\.png"):
+        PixelFormat(8, 8, 1).read_all(read_unlabelled(tmp_path).images)
+
+
+def test_an_image_past_the_limit_is_named(tmp_path, monkeypatch):
+    make_files(tmp_path, "huge.png")
+    monkeypatch.setattr(pixels, "MAX_PIXELS", 100)
+    with pytest.raises(corral.CorralError, match=r"100 pixels, but .*huge\.png"):
+        PixelFormat.fit([tmp_path / "huge.png"])
+
+
+@pytest.mark.parametrize(
+    "X", ["folder", [], np.zeros((5, 64)), np.zeros((5, 8, 8, 7)), np.full((5, 8, 8), np.nan)]
+)
+def test_what_is_not_images_is_refused(X):
+    with pytest.raises(corral.CorralError):
+        PixelFormat.fit(as_images(X))

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+import corral
+from corral.tuning.moves import Moves, Point, combined
+from corral.tuning.racing import Race, Trial
+from corral.tuning.scoring import choose_stop
+from corral.tuning.space import Scale
+
+SPACE = corral.Space(corral.Range(corral.Dropout(0.2), 0.05, 0.6), corral.Range(corral.Mirror(0.5), 0.5, 0.5))
+USUAL, WEAK, STRONG, UNMIRRORED = (
+    Point(0.01, each) for each in [(0.2, 0.5), (0.05, 0.5), (0.6, 0.5), (0.2, None)]
+)
+
+
+def race_after(scores, shortfall):
+    """``scores`` gives each point's held-out and training score. Differences have an error of about 0.01."""
+    random, race = np.random.default_rng(0), Race(Moves(SPACE, Scale(0.001, 0.1), 0), USUAL)
+    trials = {}
+    for point, (score, training) in scores.items():
+        noise = random.normal(0, 0.032, 20)
+        trials[point] = Trial(0, 100, 100, score, training, (score + noise - noise.mean()).tolist())
+    race.record(100, trials, shortfall)
+    return race
+
+
+@pytest.mark.parametrize(("shortfall", "leader"), [(0.9, USUAL), (0.0, WEAK)])
+def test_a_weak_recipe_that_only_fits_faster_wins_no_short_round(shortfall, leader):
+    assert race_after({USUAL: (0.5, 0.45), WEAK: (0.45, 0.3)}, shortfall).leader == leader
+
+
+def test_a_weak_recipe_wins_where_nothing_overfits():
+    assert race_after({USUAL: (0.5, 0.5), WEAK: (0.4, 0.4)}, 0.7).leader == WEAK
+
+
+def test_a_strong_recipe_that_trails_early_goes_on():
+    others = {Point(rate, USUAL.strengths): (0.505, 0.3) for rate in (0.002, 0.004, 0.02, 0.04)}
+    race = race_after({USUAL: (0.5, 0.3), STRONG: (0.56, 0.55), **others}, 0.9)
+    assert race.leader == USUAL
+    assert STRONG in race.entrants(4, 200)
+
+
+@pytest.mark.parametrize(("score", "leader"), [(0.485, USUAL), (0.3, UNMIRRORED)])
+def test_a_switch_goes_only_on_clear_evidence(score, leader):
+    assert race_after({USUAL: (0.5, 0.4), UNMIRRORED: (score, score - 0.1)}, 0.0).leader == leader
+
+
+def test_changes_that_each_won_are_combined():
+    assert combined(USUAL, STRONG, Point(0.03, (0.1, 0.5))) == Point(0.03, (0.6, 0.5))
+
+
+def test_training_stops_early_only_for_a_measurable_gain():
+    noise = np.random.default_rng(0).normal(0, 0.2, (3, 1, 100))
+    noise -= noise.mean(-1, keepdims=True)
+    for means, stop in (([1.0, 0.5, 0.505], 2), ([1.0, 0.5, 0.6], 1)):
+        assert choose_stop(np.array(means)[:, None, None] + noise, np.ones(100), [1.0]) == (stop, 0)
+
+
+def test_a_space_can_be_narrowed_extended_and_fixed():
+    space = corral.Space(SPACE, corral.Dropout(0.3), corral.Range(corral.MaxNorm(2.0), 1.0, 4.0))
+    assert space.recipe([None, 1.0]) == corral.Recipe(corral.Dropout(0.3), corral.MaxNorm(1.0))
+    assert space.ranges[1].scale.value(1.0) == 1.0  # a bound is strongest where it is lowest
+    assert list(SPACE.only(corral.Mirror)) == list(SPACE.without(corral.Dropout)) == [SPACE.ranges[1]]
+    assert list(eval(repr(space))) == list(space)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [(corral.Dropout, 0.1, 0.5), (corral.Dropout(0.7), 0.1, 0.5), (corral.Dropout(0.2), 0.1, 1.5)],
+)
+def test_a_bad_range_is_refused(arguments):
+    with pytest.raises(corral.CorralError):
+        corral.Range(*arguments)

@@ -1,0 +1,83 @@
+import json
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch.nn.functional as F
+
+import corral
+from corral.training.loop import Loop
+from tests.tuning.problems import Perceptron, noisy, same_weights
+
+run = partial(corral.search, Perceptron, epochs=8, rounds=2, n_jobs=1)
+
+KILLED_SEARCH = """
+import os, signal, sys
+from corral.tuning.journal import Journal
+from tests.tuning.test_resuming import noisy, run
+
+add = Journal.add
+
+def add_then_die(journal, key, value):
+    add(journal, key, value)
+    if sum(key.startswith("trial") for key in journal.entries) == 19:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+Journal.add = add_then_die
+run(noisy(), checkpoint=sys.argv[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_a_killed_search_resumes_to_the_same_result(tmp_path):
+    path = tmp_path / "trials.json"
+    killed = subprocess.run([sys.executable, "-c", KILLED_SEARCH, path], cwd=Path(__file__).parents[2])
+    assert killed.returncode == -signal.SIGKILL
+    resumed, whole = run(noisy(), checkpoint=path), run(noisy())
+    assert "19 came from the checkpoint" in " ".join(resumed.notes)
+    assert (resumed.recipe, resumed.lr) == (whole.recipe, whole.lr)
+    assert resumed.trials.score.tolist() == pytest.approx(whole.trials.score.tolist(), rel=1e-4)
+    assert same_weights(resumed.model, whole.model)
+
+
+@pytest.mark.parametrize("change", ["label", "seed", "score", "truncation"])
+def test_a_checkpoint_that_does_not_match_is_not_used(tmp_path, change):
+    path, (x, y) = tmp_path / "trials.json", noisy()
+    run((x, y), checkpoint=path, rounds=1)
+    content = json.loads(path.read_text())
+    if change == "label":
+        y[7] = 1 - y[7]
+    elif change == "score":
+        list(content["entries"].values())[-1]["score"] = 0.0
+    path.write_text(json.dumps(content)[: 100 if change == "truncation" else None])
+    with pytest.warns(UserWarning, match="starts afresh"):
+        found = run((x, y), checkpoint=path, rounds=1, seed=int(change == "seed"))
+    assert "checkpoint" not in " ".join(found.notes)
+
+
+def test_a_checkpoint_never_replaces_another_file(tmp_path):
+    (path := tmp_path / "mine.json").write_text("{}")
+    with pytest.raises(corral.CorralError, match="something else"):
+        run(noisy(), checkpoint=path)
+    assert path.read_text() == "{}"
+
+
+@pytest.mark.parametrize(("at_step", "note"), [(70, "best trial so far"), (230, "final training was")])
+def test_ctrl_c_returns_the_best_model_so_far(monkeypatch, at_step, note):
+    steps, step = [], Loop._train_step
+
+    def interrupted_step(loop, rate):
+        steps.append(step(loop, rate))
+        if len(steps) == at_step:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Loop, "_train_step", interrupted_step)
+    found = run(noisy(), lr=0.01, epochs=10)
+    x, y = noisy(1000, seed=1)
+    assert found.interrupted
+    assert len(steps) == at_step
+    assert note in " ".join(found.notes)
+    assert F.cross_entropy(found.model(x), y) < 0.6
