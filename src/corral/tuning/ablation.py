@@ -69,7 +69,7 @@ class Arm:
 
     @cached_property
     def choice(self) -> tuple[int, int]:
-        return choose_stop(self.pooled, self.rows.weights, self.sharpness)
+        return choose_stop(self.pooled, self.rows.weights, self.sharpness, patience=0)
 
     @cached_property
     def stopped(self) -> np.ndarray:
@@ -88,7 +88,9 @@ class Arm:
 
     def _cross_fitted(self, losses: np.ndarray) -> np.ndarray:
         rows = self.rows
-        stops, factors = cross_fitted(rows.pooled(losses), rows.weights, self.sharpness, rows.units)
+        stops, factors = cross_fitted(
+            rows.pooled(losses), rows.weights, self.sharpness, rows.units, patience=0
+        )
         return losses[:, stops, factors, np.arange(len(stops))]
 
 

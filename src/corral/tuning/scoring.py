@@ -54,7 +54,9 @@ def standard_error(values: np.ndarray, weights: np.ndarray, units: np.ndarray | 
     return float(np.linalg.norm(deviations if units is None else np.bincount(units, deviations)))
 
 
-def choose_stop(losses: np.ndarray, weights: np.ndarray, sharpness: Sequence[float]) -> tuple[int, int]:
+def choose_stop(
+    losses: np.ndarray, weights: np.ndarray, sharpness: Sequence[float], patience: float = _PATIENCE
+) -> tuple[int, int]:
     """From losses ``[checkpoints, sharpness, rows]``: the last near-best checkpoint, and its sharpness."""
     if not weights.any():
         return len(losses) - 1, 0
@@ -63,18 +65,24 @@ def choose_stop(losses: np.ndarray, weights: np.ndarray, sharpness: Sequence[flo
     calibrated = losses[np.arange(len(losses)), factors]
     best = calibrated[(calibrated @ weights).argmin()]
     excess, tolerance = calibrated - best, _TOLERANCE * abs(np.average(best, weights=weights))
-    margins = [min(_PATIENCE * standard_error(each, weights), tolerance) for each in excess]
+    margins = [min(patience * standard_error(each, weights), tolerance) for each in excess]
     near = np.average(excess, axis=1, weights=weights) <= margins
     stop = int(np.flatnonzero(near)[-1])
     return stop, int(factors[stop])
 
 
 def cross_fitted(
-    losses: np.ndarray, weights: np.ndarray, sharpness: Sequence[float], units: np.ndarray
+    losses: np.ndarray,
+    weights: np.ndarray,
+    sharpness: Sequence[float],
+    units: np.ndarray,
+    patience: float = _PATIENCE,
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each row, the checkpoint and the sharpness that other rows choose."""
     parts = np.unique(units, return_inverse=True)[1] % 5
-    chosen = np.array([choose_stop(losses, weights * (parts != part), sharpness) for part in range(5)])
+    chosen = np.array(
+        [choose_stop(losses, weights * (parts != part), sharpness, patience) for part in range(5)]
+    )
     return chosen[parts, 0], chosen[parts, 1]
 
 
