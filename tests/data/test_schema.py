@@ -251,3 +251,11 @@ def test_any_frame_gives_finite_features_row_by_row_and_after_saving(frame):
     )
     assert_same(pickle.loads(pickle.dumps(schema)).apply(frame), features)
     pd.testing.assert_frame_equal(frame, before)
+
+
+def test_full_width_digits_are_numbers():
+    typed = pd.DataFrame({"price": [12.5, -3.0, 700.0, 41.0]})
+    written = pd.DataFrame({"price": ["１２．５", "－３", "７００", "41"]})
+    np.testing.assert_array_equal(
+        Schema.infer(written).apply(written).numbers, Schema.infer(typed).apply(typed).numbers
+    )

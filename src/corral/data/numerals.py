@@ -16,6 +16,9 @@ TRUTH_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
 _WORDS = TRUTH_WORDS | {"inf": np.inf, "infinity": np.inf, "-inf": -np.inf, "-infinity": -np.inf}
 _SPACE = " \t\r\n\u00a0\u202f\u2009\u200b\ufeff"
+_FULL_WIDTH = str.maketrans(
+    "０１２３４５６７８９．，＋－％￥", "0123456789.,+-%¥"
+)  # not NFKC, which makes 22 of 2²
 _DECORATION = f"[{_SPACE}$€£¥₹₩₽₺₪฿₫₱₦%]"
 
 
@@ -66,6 +69,8 @@ def _cast_plain(text: pa.Array, mark: str, spelling: Spelling) -> np.ndarray | N
 
 
 def _read_decorated(text: pa.Array, mark: str, spelling: Spelling) -> Parsed:
+    if _matches(text, "[０-９]").any():
+        text = pa.array([cell.translate(_FULL_WIDTH) for cell in text.to_pylist()])
     values = np.full(len(text), np.nan)
     pending = np.arange(len(text))
     for decimal in (mark, "," if mark == "." else "."):
