@@ -93,6 +93,19 @@ def test_tokens_get_the_regularizers_for_sequences():
     assert torch.equal(found.model(x).argmax(-1), y)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_transformer_with_tied_weights_keeps_its_tie():
+    def make_model():
+        embedding, head = nn.Embedding(7, 8), nn.Linear(8, 7)
+        head.weight = embedding.weight
+        return nn.Sequential(embedding, nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), head)
+
+    found = quick(make_model, counting(), lr=0.1, epochs=10)
+    assert found.model[0].weight is found.model[2].weight
+    assert found.sharpness == 1  # scaling the head would change the embedding
+    assert found.loss.value < 1
+
+
 @pytest.mark.parametrize(
     "form",
     [

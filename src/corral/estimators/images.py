@@ -38,7 +38,7 @@ from corral.tuning.tables.pooling import Score, score_predictions
 from corral.tuning.tables.tasks import Classes
 from corral.tuning.traits import to_channels_last
 
-_REPORT_WORK = 2.0  # times the steps of the fit; its networks are narrower
+_EXTRA_REPORT_STEPS = 2000  # at most, beyond as many as the fit took
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
         fit, images = self._fit, as_images(X)
         target = _read_labels(y, len(images), self.classes_)
         problem = self._problem(self._pixels.read_all(images), target, len(self.classes_), fit.seed)
-        work = _REPORT_WORK * fit.work
+        work = fit.work + min(fit.work, _EXTRA_REPORT_STEPS)
         subject = Subject(
             problem.lab(PROXY_BREADTH), problem.folds, self._recipe, problem.lr, fit.steps, fit.seed, work
         )

@@ -15,7 +15,7 @@ import numpy as np
 from corral.tuning.moves import Moves, Point, combined
 from corral.tuning.scoring import Outcome
 
-_BLOCKS = 20
+_BLOCKS, _FEWEST_STEPS = 20, 30
 # Standard errors by which a challenger must win.
 _STRONGER_WHEN_SHORT, _CONFIRMED, _FIRST_MEETING, _ONE_OF_MANY, _DROPS_SWITCH = 0.25, 0.5, 1.0, 2.0, 3.0
 
@@ -52,11 +52,16 @@ class Trial:
 
 
 class Race:
-    """The state of a search between rounds. It follows from the seed and the trials alone."""
+    """The state of a search between rounds. It follows from the seed and the trials alone.
+
+    Attributes:
+        useful_steps: Once the best recipes have peaked well before their end, twice what they last needed.
+    """
 
     def __init__(self, moves: Moves, first: Point) -> None:
         self.moves, self.leader = moves, first
         self.rounds: list[tuple[int, dict[Point, Trial]]] = []
+        self.useful_steps: int | None = None
         self._untried = moves.endless()
         self._carried: list[Point] = []
 
@@ -82,6 +87,7 @@ class Race:
         leads = {point: self._lead(point, shortfall, refining) for point in trials if point != old}
         winners = sorted((p for p, (gain, bar) in leads.items() if gain > bar), key=lambda p: -leads[p][0])
         self.leader = winners[0] if winners else old
+        self._note_stops(steps, trials)
         gains = {point: gain for point, (gain, _) in leads.items()} | {old: 0.0}
         ranked = sorted(
             (point for point in trials if not self.moves.drops_switch(point, self.leader)),
@@ -95,14 +101,11 @@ class Race:
             point for point in dict.fromkeys([*merged, *deposed, hopeful, *ranked]) if point != self.leader
         ]
 
-    def useful_steps(self) -> int | None:
-        """How long the best recipes need, if they peak well before their end; ``None`` if they do not."""
-        if not self.rounds:
-            return None
-        steps, trials = self.rounds[-1]
+    def _note_stops(self, steps: int, trials: dict[Point, Trial]) -> None:
         best = [trials[self.leader], *sorted(trials.values(), key=lambda trial: trial.score)[:3]]
         share = max(trial.stop / trial.steps for trial in best)
-        return None if share > 0.5 else max(round(steps * min(2.5 * share, 1)), steps // 3, 1)
+        if share < 0.5 or self.useful_steps:
+            self.useful_steps = max(round(2 * share * steps), steps // 3, _FEWEST_STEPS)
 
     def _lead(self, point: Point, shortfall: float, refining: bool) -> tuple[float, float]:
         """By how much ``point`` beats the leader, and by how much it must."""

@@ -126,7 +126,7 @@ def _conduct(study: Study, epochs: int | None, rounds: int | None) -> None:
         longest = longest or min(max(round(_EPOCHS * per_epoch), _STEP_BOUNDS[0]), _STEP_BOUNDS[1])
         plan = counted_plan(lab, longest, rounds or _ROUNDS)
         study.run_race(plan, rounds or _ROUNDS, None, 0.0)
-        study.finish(lab, study.final_steps(plan))
+        study.finish(lab, longest)
         return
     longest = longest or max(round(_TIMED_EPOCHS * per_epoch), _FEWEST_TIMED_STEPS)
     pace = study.pace(lab, stack=True)
@@ -137,7 +137,7 @@ def _conduct(study: Study, epochs: int | None, rounds: int | None) -> None:
     plan = Plan(**study.remembered("plan", asdict(plan)))
     study.run_race(plan, rounds, pace, final_seconds)
     # Where time is what limits the final training, the clock ends it.
-    study.finish(lab, study.race.useful_steps() or longest, alone.checkpoint)
+    study.finish(lab, longest, alone.checkpoint)
 
 
 def _make_lab(

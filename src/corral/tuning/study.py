@@ -43,13 +43,14 @@ class Trained:
         stop, factor = self.outcome.choice()
         models = []
         for outcome in (self.outcome, self.twin):
-            if outcome is not None and outcome.states:
-                state = outcome.states.get(stop) or outcome.states[max(outcome.states)]
-                if all(values.isfinite().all() for values in tensors(state)):
-                    models.append(self.lab.build(0).eval())
-                    models[-1].load_state_dict(state)
-                    if self.lab.traits.logit_layer is not None:
-                        sharpen(models[-1], self.lab.traits.logit_layer, self.outcome.sharpness[factor])
+            if outcome is None or stop not in outcome.states:
+                continue
+            state, cut_short = outcome.states[stop], outcome.steps[stop] < self.outcome.steps[stop] / 2
+            if outcome is self.outcome or not (cut_short or _diverged(state)):
+                models.append(self.lab.build(0).eval())
+                models[-1].load_state_dict(state)
+                if self.lab.traits.logit_layer is not None:
+                    sharpen(models[-1], self.lab.traits.logit_layer, self.outcome.sharpness[factor])
         return models
 
 
@@ -101,7 +102,7 @@ class Study:
         for index in count() if rounds is None else range(rounds):
             if (planned := plan.round(index)) is None or self.budget.interrupted:
                 return
-            final_steps = self.final_steps(plan)
+            final_steps = self._at_most(plan.final_steps)
             size, steps = planned[0], min(planned[1], final_steps)
             seconds = self.budget.share(1)
             if seconds is not None and pace is not None:
@@ -119,11 +120,12 @@ class Study:
                 race.record(steps, trials, shortfall=1 - steps / final_steps)
                 pace = latest or pace
 
-    def final_steps(self, plan: Plan) -> int:
-        return self.race.useful_steps() or plan.final_steps
+    def _at_most(self, steps: int) -> int:
+        return min(self.race.useful_steps or steps, steps)
 
     def finish(self, lab: Lab, steps: int, checkpoint_seconds: float = 0.0) -> Trained:
-        """Train the leader for ``steps``, or for the time that is left."""
+        """Train the leader for as many of ``steps`` as are useful, or for the time that is left."""
+        steps = self._at_most(steps)
         if not self.budget.interrupted:
             folds = [self.folds.check, *filter(None, [self.folds.everything])]
             jobs = [
@@ -183,6 +185,10 @@ class Study:
             else leading and new.outcome.steps[-1] >= old.outcome.steps[-1]
         ):
             self.best = new
+
+
+def _diverged(state: dict[str, Any]) -> bool:
+    return any(values.isnan().any() for values in tensors(state))  # a mask may hold infinity
 
 
 def identify(lab: Lab, folds: Folds, *settings: Any) -> str:

@@ -1,6 +1,7 @@
 """What a search needs to know of a model, found by running it on one batch."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from corral.training.batches import Examples, for_members
 from corral.training.hardware import has_bfloat16
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_SLOW_IN_A_STACK = (*_CONVOLUTIONS, nn.MultiheadAttention)
 _STACKING_PAYS_BELOW = 6e6  # multiplications in a forward pass; above it, Python is not the main cost
 _COPIES_OF_WEIGHTS = 16  # gradients, moments, averages and checkpoints
 _MEMORY_SHARE = 0.7
@@ -58,7 +60,7 @@ def find_traits(model: nn.Module, fetch: Callable[[], Examples], loss: Any) -> T
     needed = 2 * saved_bytes + _COPIES_OF_WEIGHTS * sum(each.nbytes for each in model.parameters())
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
     layers = list(model.modules())
-    small = products < _STACKING_PAYS_BELOW and not any(isinstance(each, _CONVOLUTIONS) for each in layers)
+    small = products < _STACKING_PAYS_BELOW and not any(isinstance(each, _SLOW_IN_A_STACK) for each in layers)
 
     def step(candidate: nn.Module, examples: Examples = batch, bfloat16: bool = False) -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
@@ -142,7 +144,8 @@ def _logit_layer(model: nn.Module, batch: Examples, loss: Any) -> str | None:
 def _works(attempt: Callable[[], None]) -> bool:
     """A faster way to run is optional, so any failure of it only rules it out."""
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("error", "There is a performance drop")  # vmap would run it in turn
             attempt()
     except Exception:
         return False
