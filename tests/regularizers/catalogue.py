@@ -32,6 +32,8 @@ FLOAT_PARTS = [
     corral.PGD(0.5, steps=2, norm="l2", weight=0.5, random_start=False),
     corral.VAT(0.5),
     corral.TangentProp(0.1, transform=rescale),
+    corral.TangentProp(1.0, transform=rescale, of="probabilities"),
+    corral.MeanTeacher(1.0, augment=corral.InputNoise(0.2)),
     corral.JacobianPenalty(0.1, probes=2),
     corral.GradientPenalty(0.1),
 ]
@@ -73,8 +75,16 @@ GENERAL_PARTS = [
     corral.Dropout(0.3, shared="example", on="left"),
     corral.DropConnect(0.3),
     corral.RDrop(1.0),
+    corral.MeanTeacher(1.0, decay=0.9),
+    corral.PseudoLabels(1.0, threshold=0.36),
+    corral.TaskWeights(1.0, fixed={"": 2.0}),
 ]
-CATALOGUE = [*GENERAL_PARTS, *FLOAT_PARTS, *IMAGE_PARTS, corral.SwapNoise(0.3), *TOKEN_PARTS]
+TABLE_PARTS = [
+    corral.SwapNoise(0.3),
+    corral.Reconstruction(0.1, on="body", decoder=(8, 5)),
+    corral.Reconstruction(0.1, on="body", decoder=(8, 6, 5), corrupt=corral.InputNoise(0.2), tie=1.0),
+]
+CATALOGUE = [*GENERAL_PARTS, *FLOAT_PARTS, *IMAGE_PARTS, *TABLE_PARTS, *TOKEN_PARTS]
 
 
 class Net(nn.Module):
@@ -133,7 +143,7 @@ def problem(name, seed=0, dtype=torch.float64):
 
 
 PARTS_FOR = {
-    "mlp": [*GENERAL_PARTS, *FLOAT_PARTS, corral.SwapNoise(0.3)],
+    "mlp": [*GENERAL_PARTS, *FLOAT_PARTS, *TABLE_PARTS],
     "cnn": [*GENERAL_PARTS, *FLOAT_PARTS, *IMAGE_PARTS],
     "lstm": [*GENERAL_PARTS, *FLOAT_PARTS[1:]],
     "transformer": [*GENERAL_PARTS, *TOKEN_PARTS],

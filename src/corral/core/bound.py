@@ -32,6 +32,9 @@ class Bound:
         self.state = part.initial_state(
             {site: w.detach() for site, w in self.weights().items()}, self.members
         )
+        if self.state is not None:  # now, or a checkpoint loaded before the first call would be rounded
+            like = network.first_parameter()
+            self.state.to(like.device, torch.promote_types(like.dtype, torch.float32))
         self.scheduled = any(map(callable, part.member_strengths))
         self.strength = torch.empty(0)
         # Named by what it is rather than by position, so a part draws alike in any recipe.
@@ -57,9 +60,7 @@ class Bound:
         return {site: site.with_members(site.parameter) for site in self.weight_sites}
 
     def set_strength(self, step: int, like: Tensor) -> None:
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        values = torch.tensor(self.part.strengths_at(step), dtype=dtype, device=like.device)
-        self.strength = values.expand(self.members).contiguous()
+        self.strength = member_strengths(self.part, step, self.members, like)
 
     def noise(self, *occasion: int) -> Noise:
         """The same ``occasion`` gives the same draws, so replaying and resuming need no state."""
@@ -67,6 +68,14 @@ class Bound:
         if seeds is not None:
             seeds = [hash((seed, self.stream, *occasion)) % 2**63 for seed in seeds]
         return Noise(self.strength.device, seeds)
+
+
+def member_strengths(part: Any, step: int, members: int, like: Tensor) -> Tensor:
+    """``[K]``: the part's strength for each member at ``step``."""
+    values = torch.tensor(
+        part.strengths_at(step), dtype=torch.promote_types(like.dtype, torch.float32), device=like.device
+    )
+    return values.expand(members).contiguous()
 
 
 def bind(recipe: Recipe, network: Network, seeds: Sequence[int] | None) -> list[Bound]:

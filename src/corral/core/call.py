@@ -10,6 +10,7 @@ from torch import Tensor
 
 from corral.core.batch import Batch, Labels
 from corral.core.bound import Bound
+from corral.core.modes import evaluating
 from corral.core.passes import Edit, Edits
 from corral.core.plan import Plan
 from corral.core.randomness import RandomState
@@ -45,7 +46,7 @@ class Call:
 
     def begin(self, batch: Batch, unlabelled: Tree = None) -> tuple[Tree, dict[str, Tensor], Edits]:
         """Transform the batch and perturb the weights. Returns the arguments of the first pass."""
-        plan = self.plan
+        plan, self.original = self.plan, batch.x
         for bound in plan.parts[Kind.BATCH]:
             batch = bound.part.transform(batch, bound.strength, bound.noise(self.number))
         if plan.differentiates_inputs:
@@ -114,6 +115,15 @@ class Call:
         substitutes = _named(perturbed) | self.plan.network.spare_buffers()
         with nullcontext() if fresh else self._replayed(Kind.ACTIVATIONS):
             return self.plan.passes.run(x, substitutes, self._edits(edits, number))
+
+    @torch.no_grad()
+    def plain_pass(self, x: Tree, weights: Mapping[WeightSite, Tensor]) -> Tree:
+        """A pass of the bare model in eval mode, without a graph."""
+        passes = self.plan.passes
+        with evaluating(self.plan.network.model):
+            output = passes.run(x, _named(weights), [None] * len(passes.parts))
+        torch.clear_autocast_cache()  # casts made without gradients must not be reused
+        return output
 
     def _mark(self, stage: Kind) -> None:
         """Remember the default generators as a stage starts, if a term may want to repeat it."""

@@ -60,6 +60,11 @@ class BatchTransform(Regularizer):
 
     kind = Kind.BATCH
 
+    @property
+    def needs_labels(self) -> bool:
+        """Whether it mixes or reads the labels, so that it cannot augment inputs that have none."""
+        return False
+
     def transform(self, batch: Batch, strength: Tensor, noise: Noise) -> Batch:
         """A new batch; the caller's tensors stay as they are."""
         raise NotImplementedError
@@ -190,6 +195,6 @@ class Average(Regularizer):
     def check(self) -> None:
         self.require_choice("buffers", ("average", "live"))
 
-    def share(self, strength: Tensor, steps: int) -> Tensor:
+    def share(self, strength: Tensor, steps: int | Tensor) -> Tensor:
         """``[K]``: the newest weights' share of the mean, once ``steps`` steps are done."""
         raise NotImplementedError

@@ -21,6 +21,7 @@ class Plan:
     Attributes:
         bound: The parts that act, in running order; ``parts`` has them by kind.
         data_share: The data loss's factor, once terms have replaced their shares of it.
+        scheduled_at: The step at which the schedules were last read.
         copies: Whether the model may overwrite an activation that a term reads.
     """
 
@@ -28,7 +29,7 @@ class Plan:
         self, recipe: Recipe, network: Network, criterion: Criterion, seeds: Sequence[int] | None
     ) -> None:
         self.network, self.criterion = network, criterion
-        self.bound = bind(recipe, network, seeds)
+        self.bound = bind(Recipe(*(part.for_tasks(list(criterion.tasks)) for part in recipe)), network, seeds)
         self.parts = {kind: [bound for bound in self.bound if bound.kind is kind] for kind in Kind}
         self.passes = Passes(network, self.bound)
         self.acts_in_calls = any(bound.kind < Kind.UPDATE for bound in self.bound)
@@ -47,7 +48,7 @@ class Plan:
         self.copies = any(bound.activation_sites for bound in terms)
 
         self._placement: tuple[torch.device, torch.dtype] | None = None
-        self._scheduled_at = 0
+        self.scheduled_at = 0
 
     def set_strengths(self, steps: int, followers: Sequence[nn.Module | None]) -> None:
         """Read the schedules, and keep strengths and ``followers`` on the model's device and precision."""
@@ -57,13 +58,13 @@ class Plan:
             for follower in filter(None, followers):
                 follower.to(like.device, torch.promote_types(like.dtype, torch.float32))
             stale = self.bound
-        elif steps != self._scheduled_at:
+        elif steps != self.scheduled_at:
             stale = self.scheduled
         else:
             return
         for bound in stale:
             bound.set_strength(steps, like)
-        self._placement, self._scheduled_at = placement, steps
+        self._placement, self.scheduled_at = placement, steps
 
     @contextmanager
     def backends(self) -> Iterator[None]:

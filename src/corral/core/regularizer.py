@@ -77,6 +77,10 @@ class Regularizer(PrintsAsCode):
                 f"but got {value!r}."
             )
 
+    def for_tasks(self, tasks: Sequence[str]) -> Self:
+        """The part as it applies to a loss with these tasks; a single task is named ``""``."""
+        return self
+
     def weight_sites(self, model: nn.Module, stacked: bool) -> list[WeightSite]:
         """The weights that it reads or changes."""
         return []

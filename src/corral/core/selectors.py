@@ -34,6 +34,11 @@ class WeightSite:
         """The parameter as the model holds it; looked up anew, as loading may replace it."""
         return getattr(self.layer, self.attribute)
 
+    @property
+    def key(self) -> str:
+        """Its name in a form that a module accepts for a buffer."""
+        return self.name.replace(".", "/")
+
     def with_members(self, values: Tensor) -> Tensor:
         """View a tensor shaped like the parameter as ``[K, ...]``."""
         return values if self.stacked else values.unsqueeze(0)

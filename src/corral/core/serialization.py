@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -36,6 +36,8 @@ def _encode(value: Any, part: Regularizer) -> Any:
         return {"module_type": public_name(value)}
     if isinstance(value, tuple | list):
         return [_encode(item, part) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {"dict": {key: _encode(item, part) for key, item in value.items()}}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
     if value is None or isinstance(value, str | int | float):
@@ -51,6 +53,8 @@ def _decode(value: Any) -> Any:
         return tuple(map(_decode, value))
     if not isinstance(value, dict):
         return value
+    if "dict" in value:
+        return {key: _decode(item) for key, item in value["dict"].items()}
     if "float" in value:
         return float(value["float"])
     if "module_type" in value:

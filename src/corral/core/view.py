@@ -8,18 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from corral.core.batch import Batch, Labels
-from corral.core.bound import Bound
+from corral.core.bound import Bound, member_strengths
 from corral.core.members import member_sum, per_member
 from corral.core.modes import in_modes
 from corral.core.noise import Noise
 from corral.core.passes import Edit
 from corral.core.precision import autocast_dtype, widen
+from corral.core.regularizer import Kind
 from corral.core.scoring import Criterion, of_task
 from corral.core.selectors import WeightSite
 from corral.core.trees import Tree
 
 if TYPE_CHECKING:
     from corral.core.call import Call
+    from corral.core.kinds import BatchTransform
 
 _FLOAT16_SCALE = 1024.0
 _TINY = torch.finfo(torch.float32).tiny
@@ -30,6 +32,7 @@ class View:
 
     Attributes:
         batch: The batch after its transforms.
+        original: Its inputs before them.
         unlabelled: The inputs passed as ``unlabelled=``, or ``None``.
         output: The model's output on the batch.
         data_loss: ``[K]``, the loss of that output.
@@ -43,6 +46,7 @@ class View:
         self._call, self._bound = call, bound
         self._fresh_passes = 0
         self.batch: Batch = call.batch
+        self.original: Tree = call.original
         self.unlabelled: Tree = call.unlabelled
         self.output: Tree = call.output
         self.data_loss: Tensor = call.data_loss
@@ -101,6 +105,33 @@ class View:
         with in_modes(dict.fromkeys(self.batch_norms if independent else (), False)):
             return self._call.extra_pass(self.batch.x if x is None else x, weights or {}, edits, number)
 
+    def trace(self, x: Tree = None, **options: Any) -> tuple[Tree, list[Tensor]]:
+        """``forward``, with the term's activations in that pass."""
+        seen: list[Tensor] = []
+
+        def keep(values: Tensor) -> Tensor:
+            seen.append(values)
+            return values.clone()  # the model may overwrite it
+
+        return self.forward(x, edit=keep, **options), seen
+
+    def predict(self, x: Tree, *, weights: Mapping[WeightSite, Tensor] | None = None) -> Tree:
+        """The bare model's output in eval mode, without gradients."""
+        return self._call.plain_pass(x, weights or {})
+
+    def augment(self, batch: Batch, parts: "Sequence[BatchTransform] | None" = None) -> Batch:
+        """Transform another batch with ``parts``, or with those of the recipe's own that need no labels."""
+        plan, own = self._call.plan, self._bound
+        for bound in plan.parts[Kind.BATCH] if parts is None else ():
+            if not bound.part.needs_labels:
+                batch = bound.part.transform(
+                    batch, bound.strength, bound.noise(self._call.number, own.stream)
+                )
+        for part in parts or ():
+            strength = member_strengths(part, plan.scheduled_at, own.members, own.strength)
+            batch = part.transform(batch, strength, self.noise)
+        return batch
+
     def loss(self, output: Tree, labels: Sequence[Labels] | None = None) -> Tensor:
         """``[K]``: the data loss of another output, against the batch's labels by default."""
         return self._call.loss(output, labels or self.batch.labels)
@@ -109,16 +140,23 @@ class View:
         """``[K]``: mean KL(reference ‖ output) for classes, or squared distance for numbers.
 
         Args:
-            unlabelled: The outputs are of ``view.unlabelled``, so the batch's gaps do not apply.
+            unlabelled: Take the ``unlabelled_mean``, to which the batch's gaps do not apply.
         """
         means = []
         for task, loss in self.criterion.tasks.items():
             y = of_task(self.batch.labels[0].y, task, "target")
             first, second = (loss.prepare(self.criterion.output_of(o, task), y) for o in (reference, output))
             values = loss.divergence(first, second, y)
-            counts = _real_positions(self.unlabelled, values) if unlabelled else self._call.counts[task]
-            means.append(member_sum(values * _shares(counts, values)))
+            if unlabelled:
+                means.append(self.unlabelled_mean(values))
+            else:
+                means.append(member_sum(values * _shares(self._call.counts[task], values)))
         return torch.stack(means).sum(0)
+
+    def unlabelled_mean(self, values: Tensor) -> Tensor:
+        """``[K]``: the mean over every position but padding, of the unlabelled inputs or else the batch's."""
+        x = self.original if self.unlabelled is None else self.unlabelled
+        return member_sum(values * _shares(_real_positions(x, values), values))
 
     def mean(self, values: Tensor) -> Tensor:
         """``[K]``: the sum over each example's ``values``, then the mean over examples.
@@ -129,8 +167,12 @@ class View:
         units = [axis for axis in range(2, values.ndim) if shares.shape[axis] == 1]
         return member_sum((widen(values).sum(units, keepdim=True) if units else values) * shares)
 
-    def shares(self, like: Tensor) -> Tensor:
-        """The factors by which ``mean`` multiplies values shaped ``like``."""
+    def shares(self, like: Tensor, unlabelled: bool = False) -> Tensor:
+        """The factors by which ``mean`` multiplies values shaped ``like``, or the unlabelled inputs'."""
+        if unlabelled:
+            real = _real_positions(self.unlabelled, like)
+            rows = like.new_ones(like.shape[:2]) if real is None else real
+            return per_member(widen(rows.to(like.dtype)) / like.shape[1], like)
         counts = list(self._call.counts.values())
         examples = torch.stack([count.reshape(*count.shape[:2], -1).amax(2) for count in counts]).amax(0)
         if like.shape[:2] != examples.shape:  # the batch is not this tensor's first axis

@@ -13,10 +13,13 @@ from corral.regularizers.lasso import L1, GroupLasso
 from corral.regularizers.mixing import CutMix, Mixup
 from corral.regularizers.noise import ActivationNoise, InputNoise, SwapNoise, WeightNoise
 from corral.regularizers.prediction import adversarial_examples, monte_carlo, robust_accuracy
+from corral.regularizers.reconstruction import Reconstruction
 from corral.regularizers.sharpness import SharpnessAware
 from corral.regularizers.sparsity import SparseActivations, TopK, orthogonal_matching_pursuit, top_k
-from corral.regularizers.tangents import image_tangents
+from corral.regularizers.tangents import encoder_tangents, image_tangents
+from corral.regularizers.tasks import TaskWeights
 from corral.regularizers.tying import Tie, share
+from corral.regularizers.unlabelled import MeanTeacher, PseudoLabels
 
 __all__ = [
     "EMA",
@@ -40,21 +43,26 @@ __all__ = [
     "LabelNoise",
     "LabelSmoothing",
     "MaxNorm",
+    "MeanTeacher",
     "Mirror",
     "Mixup",
     "NormBall",
     "NormBudget",
+    "PseudoLabels",
     "RDrop",
+    "Reconstruction",
     "SharpnessAware",
     "Shift",
     "SparseActivations",
     "SwapNoise",
     "TangentProp",
+    "TaskWeights",
     "Tie",
     "TopK",
     "WeightDecay",
     "WeightNoise",
     "adversarial_examples",
+    "encoder_tangents",
     "image_tangents",
     "monte_carlo",
     "orthogonal_matching_pursuit",

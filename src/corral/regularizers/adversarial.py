@@ -12,7 +12,7 @@ from corral.core.precision import autocast_dtype, full_precision, widen
 from corral.core.trees import Tree, map_tensors
 from corral.errors import CorralError
 from corral.regularizers.inputs import float_inputs
-from corral.regularizers.points import AtInputs, example_norms, unit_directions
+from corral.regularizers.points import AtInputs, example_norms, unit_directions, unlabelled_share
 
 PerFeature = float | Sequence[Any] | Tensor
 
@@ -207,19 +207,18 @@ class VAT(AtInputs):
         self.require_within("probe", "(0, inf)")
 
     def term(self, view: View, strength: Tensor) -> Tensor:
-        points = self.points(view)
-        value = self._worst_divergence(view, strength, None, view.output, points)
+        value = self._worst_divergence(view, strength, None, view.output, self.points(view))
         if view.unlabelled is not None:
-            output, others = self._clean_pass(view, view.unlabelled)
-            share = others[0].shape[1] / (others[0].shape[1] + points[0].shape[1])
-            value = value.lerp(self._worst_divergence(view, strength, view.unlabelled, output, others), share)
+            clean = self._clean_pass(view, view.unlabelled)
+            value = value.lerp(
+                self._worst_divergence(view, strength, view.unlabelled, *clean), unlabelled_share(view)
+            )
         return self.weight * value
 
     def _clean_pass(self, view: View, x: Tree) -> tuple[Tree, list[Tensor]]:
         """The output on ``x`` without a graph, and the points on the way."""
-        seen: list[Tensor] = []
         with torch.no_grad():
-            output = view.forward(x, edit=lambda values: seen.append(values) or values)  # type: ignore[func-returns-value]
+            output, seen = view.trace(x)
         torch.clear_autocast_cache()
         return output, seen or float_inputs(self, view.batch.x if x is None else x)
 

@@ -43,6 +43,10 @@ class Augment(BatchTransform):
             )
         super().__post_init__()
 
+    @property
+    def needs_labels(self) -> bool:
+        return self.targets
+
     def transform(self, batch: Batch, strength: Tensor, noise: Noise) -> Batch:
         if self.targets and len(batch.labels) != 1:
             raise CorralError(f"{self!r} needs one set of targets, but got {len(batch.labels)}. Pass y.")

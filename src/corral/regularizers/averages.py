@@ -15,7 +15,7 @@ class EMA(Average):
 
     allowed = "[0, 1)"
 
-    def share(self, strength: Tensor, steps: int) -> Tensor:
+    def share(self, strength: Tensor, steps: int | Tensor) -> Tensor:
         return (1 - strength) / (1 - strength**steps)
 
 
@@ -28,5 +28,5 @@ class SWA(Average):
     off = math.inf
     allowed = "[0, inf]"
 
-    def share(self, strength: Tensor, steps: int) -> Tensor:
+    def share(self, strength: Tensor, steps: int | Tensor) -> Tensor:
         return 1 / (steps - strength).clamp_min(1)

@@ -50,15 +50,13 @@ class L2(OnWeights, LossTerm):
                     f"The anchor needs {site.name!r} of shape {list(weight.shape[1:])}, but has "
                     f"{anchor if anchor is None else list(anchor.shape)}. Leave that weight out with on=."
                 )
-            anchors[_key(site)] = widen(anchor.detach()).to(weight.device, copy=True)
+            anchors[site.key] = widen(anchor.detach()).to(weight.device, copy=True)
         return State(**anchors)
 
     def term(self, view: View, strength: Tensor) -> Tensor:
         if view.state is None:
             return strength * half_squares(view.weights.values())
-        return strength * half_squares(
-            w - getattr(view.state, _key(site)) for site, w in view.weights.items()
-        )
+        return strength * half_squares(w - getattr(view.state, site.key) for site, w in view.weights.items())
 
 
 class WeightDecay(Update):
@@ -82,7 +80,3 @@ def half_squares(weights: Iterable[Tensor]) -> Tensor:
 
 def _is_initial(anchor: object) -> bool:
     return isinstance(anchor, str) and anchor == "initial"
-
-
-def _key(site: WeightSite) -> str:
-    return site.name.replace(".", "/")

@@ -7,15 +7,18 @@ one example's Jacobian would include the others.
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from corral.core import Noise, View, member_sum, per_member
+from corral.core import CrossEntropy, Noise, View, member_sum, per_member
+from corral.core.losses import BinaryCrossEntropy
 from corral.core.precision import widen
 from corral.core.trees import Tree
 from corral.errors import CorralError
-from corral.regularizers.points import AtInputs
+from corral.regularizers.points import AtInputs, unlabelled_share
+from corral.regularizers.prediction import as_prediction
 from corral.regularizers.tangents import IMAGE_TANGENTS, image_tangents, transform_tangents
 
 _FUSED = re.compile("norm|rnn|lstm|gru", re.IGNORECASE)
@@ -33,12 +36,17 @@ class SecondOrder(AtInputs):
 class TangentProp(SecondOrder):
     """Adds α·Σⱼ‖J(x)·vⱼ‖², where J is the Jacobian of the model's raw output and vⱼ are tangents.
 
+    Inputs passed as ``unlabelled=`` count too, each as much as a labelled one.
+
     Args:
         tangents: Names of ``image_tangents``, all seven by default; a tensor ``[J, ...]`` of
             directions that all examples share; or a function from a batch to its ``[B, J, ...]``.
+            ``"given"`` reads them from the second floating-point input, which the model may ignore.
         transform: Instead, a differentiable ``transform(x, t)`` that is the identity at t = 0,
             or a tuple of them.
         probes: With more tangents than this, use as many random combinations, which is unbiased.
+        of: ``"probabilities"`` takes J of the class probabilities. That is large only near a decision
+            boundary, so on unlabelled inputs it moves the boundary away from them.
         on: The tangents are those of this layer's output, as in ``on=nn.Embedding``. By default they
             are those of the first floating-point input.
 
@@ -48,34 +56,49 @@ class TangentProp(SecondOrder):
     tangents: Sequence[str] | Tensor | Callable[[Tensor], Tensor] = IMAGE_TANGENTS
     transform: Callable[[Tensor, Tensor], Tensor] | Sequence[Callable[[Tensor, Tensor], Tensor]] | None = None
     probes: int = 10
+    of: Literal["output", "probabilities"] = "output"
 
     rank = 80
+    reads_unlabelled = True
 
     def check(self) -> None:
         self.require_within("probes", "[1, inf)", whole=True)
+        self.require_choice("of", ("output", "probabilities"))
         named = isinstance(self.tangents, tuple) and bool(self.tangents)
         if not (named and all(name in IMAGE_TANGENTS for name in self.tangents)) and not (  # type: ignore[union-attr]
-            isinstance(self.tangents, Tensor) or callable(self.tangents)
+            isinstance(self.tangents, Tensor) or callable(self.tangents) or self.tangents == "given"
         ):
             raise CorralError(
-                f"tangents must be a tensor, a function, or a tuple from {IMAGE_TANGENTS}, "
+                f"tangents must be a tensor, a function, 'given', or a tuple from {IMAGE_TANGENTS}, "
                 f"but got {self.tangents!r}."
             )
         if self.transform is not None and not (named and self.tangents == IMAGE_TANGENTS):
             raise CorralError("TangentProp takes tangents= or transform=, but got both. Use two instances.")
 
     def term(self, view: View, strength: Tensor) -> Tensor:
-        output, (source, *others) = self.differentiable_pass(view)
+        value = self._penalty(view, *self.differentiable_pass(view), self.points(view), unlabelled=False)
+        if view.unlabelled is not None:
+            output, points = self.unlabelled_pass(view)
+            value = value.lerp(
+                self._penalty(view, output, points, points, unlabelled=True), unlabelled_share(view)
+            )
+        return strength * value
+
+    def _penalty(
+        self, view: View, output: Tree, sources: list[Tensor], points: list[Tensor], unlabelled: bool
+    ) -> Tensor:
+        source, *others = sources
         if others and self.on is not None:
             raise CorralError(
                 f"{self!r} needs one activation, but on= gave {1 + len(others)}. Name one layer."
             )
-        outputs = view.criterion.predictions(output)
-        tangents = torch.stack([self._tangents(widen(x.detach())) for x in self.points(view)[0]])
+        outputs = self._outputs(view, output)
+        members = zip(*(widen(each.detach()) for each in points[:2]), strict=True)
+        tangents = torch.stack([self._tangents(*own) for own in members])
         # J·v is the derivative of the pulled-back Jᵀu with respect to u.
         handles = [torch.zeros_like(each, requires_grad=True) for each in outputs]
         (pulled,) = torch.autograd.grad(outputs, source, handles, create_graph=True)
-        shares, total = [view.shares(each) for each in outputs], torch.zeros_like(strength)
+        shares, total = [view.shares(each, unlabelled) for each in outputs], torch.zeros_like(view.data_loss)
         direct = _has_third_derivatives(outputs)
         last = min(tangents.shape[2], self.probes) - 1
         for index, tangent in enumerate(self._combinations(tangents, view.noise)):
@@ -94,15 +117,27 @@ class TangentProp(SecondOrder):
             (gradient,) = view.gradients(_pairing(outputs, weighted), [source], create_graph=True)
             linear = member_sum(gradient * tangent)
             total = total + 2 * linear - linear.detach()
-        return strength * total
+        return total
 
-    def _tangents(self, x: Tensor) -> Tensor:
+    def _outputs(self, view: View, output: Tree) -> list[Tensor]:
+        outputs, losses = view.criterion.predictions(output), view.criterion.tasks.values()
+        if self.of == "output":
+            return outputs
+        if not any(isinstance(loss, CrossEntropy | BinaryCrossEntropy) for loss in losses):
+            raise CorralError(f"{self!r} needs a cross-entropy loss, but there is none. Leave of= out.")
+        return [as_prediction(loss, widen(each)) for loss, each in zip(losses, outputs, strict=True)]
+
+    def _tangents(self, x: Tensor, given: Tensor | None = None) -> Tensor:
         """``[B, J, ...]`` for one member's batch."""
         if self.transform is not None:
             transforms = [self.transform] if callable(self.transform) else self.transform
             return torch.cat([transform_tangents(transform, x) for transform in transforms], 1)
         if isinstance(self.tangents, Tensor):
             found = self.tangents.to(x).expand(len(x), *self.tangents.shape)
+        elif self.tangents == "given":
+            if given is None:
+                raise CorralError(f"{self!r} needs inputs (x, tangents), but got only x. Pass both.")
+            found = given
         else:
             found = self.tangents(x) if callable(self.tangents) else image_tangents(x, self.tangents)
         if found.ndim != x.ndim + 1 or (len(found), *found.shape[2:]) != x.shape:

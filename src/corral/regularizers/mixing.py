@@ -19,6 +19,7 @@ class Mixup(BatchTransform):
     """
 
     rank = 60
+    needs_labels = True
 
     def transform(self, batch: Batch, strength: Tensor, noise: Noise) -> Batch:
         share = noise.symmetric_beta(strength)
@@ -42,6 +43,7 @@ class CutMix(BatchTransform):
     """
 
     rank = 50
+    needs_labels = True
 
     def transform(self, batch: Batch, strength: Tensor, noise: Noise) -> Batch:
         images = first_image(self, batch.x)

@@ -51,12 +51,32 @@ class AtInputs(LossTerm):
             return view.forward(x, edit=shift, **options)
         return view.forward(map_float_inputs(self, lambda values: shift(values.detach()), x), **options)
 
+    def unlabelled_pass(self, view: View) -> tuple[Tree, list[Tensor]]:
+        """``differentiable_pass`` on the unlabelled inputs. The points that it returns hold their values."""
+        points: list[Tensor] = []
+
+        def track(values: Tensor) -> Tensor:
+            points.append(values if values.requires_grad else values.detach().requires_grad_())
+            return points[-1].clone()
+
+        if self.on is not None:
+            return view.forward(view.unlabelled, edit=track, fresh=True, independent=True), points
+        return view.forward(
+            map_float_inputs(self, track, view.unlabelled), fresh=True, independent=True
+        ), points
+
     def differentiable_pass(self, view: View, **options: Any) -> tuple[Tree, list[Tensor]]:
         """An output in which each example depends on its own points only, and those points."""
         if not view.batch_norms:
             return view.output, self.points(view)
         shifts = [torch.zeros_like(values, requires_grad=True) for values in self.points(view)]
         return self.forward_shifted(view, shifts, independent=True, **options), shifts
+
+
+def unlabelled_share(view: View) -> float:
+    """The unlabelled inputs' share of a mean in which every example counts alike."""
+    labelled, unlabelled = (next(tensors(x)).shape[1] for x in (view.batch.x, view.unlabelled))
+    return unlabelled / (labelled + unlabelled)
 
 
 def example_norms(values: Sequence[Tensor]) -> Tensor:

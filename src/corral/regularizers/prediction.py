@@ -79,8 +79,8 @@ def monte_carlo(
         warnings.warn(
             "Every pass gave the same output: the model has no dropout. Pass recipe=.", stacklevel=2
         )
-    predictions = torch.stack([_predicted(scoring, draw) for draw in draws])
-    centre = predictions.mean(0) if mean == "arithmetic" else _predicted(scoring, outputs.mean(0))
+    predictions = torch.stack([as_prediction(scoring, draw) for draw in draws])
+    centre = predictions.mean(0) if mean == "arithmetic" else as_prediction(scoring, outputs.mean(0))
     return network.without_members(Prediction(centre, predictions.std(0)))
 
 
@@ -139,7 +139,7 @@ def robust_accuracy(
                 view, shifts = _attack(objective, inputs, labels, start * restarts + restart)
                 outputs.append(map_tensors(Tensor.detach, attack.forward_shifted(view, shifts)))
             correct, present = zip(
-                *(_correct(scoring, o, labels[None]) for o in (view.output, *outputs)), strict=True
+                *(find_correct(scoring, o, labels[None]) for o in (view.output, *outputs)), strict=True
             )
             right += int((torch.stack(correct).all(0) & present[0]).sum())
             labelled += int(present[0].sum())
@@ -187,13 +187,14 @@ def _attack(objective: Objective, x: Tree, y: Tree, number: int) -> tuple[View, 
     return view, bound.part.worst_shifts(view, bound.strength)
 
 
-def _predicted(loss: Loss, output: Tensor) -> Tensor:
+def as_prediction(loss: Loss, output: Tensor) -> Tensor:
+    """Probabilities under the cross-entropies, and otherwise the output itself."""
     if isinstance(loss, CrossEntropy):
         return output.softmax(loss.find_axis(output, None))
     return output.sigmoid() if isinstance(loss, BinaryCrossEntropy) else output
 
 
-def _correct(loss: Loss, output: Tree, y: Tensor) -> tuple[Tensor, Tensor]:
+def find_correct(loss: Loss, output: Tree, y: Tensor) -> tuple[Tensor, Tensor]:
     """Which labels the output gets right, and which are present."""
     prediction = loss.prepare(output, y)
     labels, present = loss.read(prediction, y)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from corral.core.modes import evaluating
 from corral.core.precision import full_precision
 from corral.errors import CorralError
 
@@ -43,6 +44,38 @@ def image_tangents(images: Tensor, names: Sequence[str] = IMAGE_TANGENTS, blur: 
     factors: list[tuple[Any, Any]] = [(1, 0), (0, 1), (v, -u), (u, v), (u, -v), (v, u), (along_u, along_v)]
     chosen = (factors[IMAGE_TANGENTS.index(name)] for name in names)
     return torch.stack([first * along_u + second * along_v for first, second in chosen], 1)
+
+
+def blur_images(images: Tensor, blur: float) -> Tensor:
+    """Images ``[B, C, H, W]`` under the smoothing that ``image_tangents`` starts with."""
+    (down, _), (across, _) = (_filters(n, blur, images) for n in images.shape[2:])
+    return down @ images @ across.T
+
+
+def encoder_tangents(encoder: nn.Module, x: Tensor, count: int, batch_size: int = 256) -> Tensor:
+    """``[B, count, ...]``: for each input, the orthonormal directions to which its code is most sensitive.
+
+    They are the leading right singular vectors of the encoder's Jacobian. A contractive encoder is
+    sensitive only along the data's manifold.
+
+    Rifai et al., "The manifold tangent classifier", 2011.
+
+    Example:
+        >>> corral.encoder_tangents(nn.Linear(6, 4), torch.randn(10, 6), 2).shape
+        torch.Size([10, 2, 6])
+    """
+    tangents = x.new_empty(len(x), max(count, 0), *x.shape[1:])
+    jacobian = torch.vmap(torch.func.jacrev(lambda one: encoder(one[None]).flatten()))
+    with evaluating(encoder), torch.no_grad():
+        for batch, found in zip(x.split(batch_size), tangents.split(batch_size), strict=True):
+            directions = torch.linalg.svd(jacobian(batch).flatten(2), full_matrices=False).Vh
+            if not 1 <= count <= directions.shape[1]:
+                raise CorralError(
+                    f"count must be from 1 to {directions.shape[1]}, the smaller of the code's and the "
+                    f"input's size, but got {count}."
+                )
+            found.copy_(directions[:, :count].reshape(found.shape))
+    return tangents
 
 
 def transform_tangents(transform: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
