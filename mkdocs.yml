@@ -37,7 +37,6 @@ nav:
 
 markdown_extensions:
   - admonition
-  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true }
@@ -51,6 +50,7 @@ plugins:
           options:
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
             docstring_section_style: list
+            extensions: [docs/guide/docstrings.py]
             heading_level: 3
             members_order: __all__
             merge_init_into_class: true

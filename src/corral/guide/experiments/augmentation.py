@@ -5,16 +5,16 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure, SubFigure
-from sklearn.datasets import load_digits
 from torch import nn
 
 import corral
 from corral.guide.comparisons import Comparison, above, below, close
 from corral.guide.drawing import BLUE, GREY, ORANGE, show_image
+from corral.guide.experiments.digits import SIDE, off_centre_digits
 from corral.guide.experiments.fitting import each_member, fresh_seed, linear_path, margin, predict
 from corral.guide.experiments.problems import white_rows
 
-ROWS, REPEATS, SIDE = 200, 3, 10
+ROWS, REPEATS = 200, 3
 
 
 def run(figure: Figure) -> Iterator[Comparison]:
@@ -24,10 +24,7 @@ def run(figure: Figure) -> Iterator[Comparison]:
 
 
 def _digits(figure: SubFigure) -> Iterator[Comparison]:
-    digits = load_digits()
-    order = torch.randperm(len(digits.target))
-    centred = F.pad(torch.tensor(digits.images, dtype=torch.float32)[order, None] / 16, (1, 1, 1, 1))
-    x, y = corral.Shift(1).apply(centred, seed=fresh_seed()), torch.tensor(digits.target)[order]
+    x, y = off_centre_digits()
     parts = {"none": None, "shift 1": corral.Shift(1), "shift 6": corral.Shift(6)}
     population = corral.Stack([_network() for _ in range(len(parts) * REPEATS)])
     recipe = each_member(parts.values(), REPEATS)
@@ -38,7 +35,7 @@ def _digits(figure: SubFigure) -> Iterator[Comparison]:
     errors = 100 * wrong.view(len(parts), -1).double().mean(1)
 
     panels = figure.subplot_mosaic([list(parts), ["bars"] * 3], height_ratios=(1, 3))
-    two = centred[y == 2][0, 0]
+    two = x[y == 2][0, 0]
     for name, pixels in zip(parts, (0, 1, 6), strict=True):
         show_image(panels[name], F.pad(two, (pixels, -pixels)), name, 1)
     bars = panels["bars"].bar(list(parts), errors, color=(GREY, BLUE, ORANGE))

@@ -18,18 +18,6 @@ COUNTS = (1, 2, 3, 4, 6)
 TASKS = [f"task {number}" for number in range(max(COUNTS))]
 
 
-class _SharedTrunk(nn.Module):
-    """One shared feature, and a head of one weight for each task."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.trunk = nn.Linear(FEATURES, 1, bias=False)
-        self.heads = nn.Linear(1, len(TASKS), bias=False)
-
-    def forward(self, x: Tensor) -> dict[str, Tensor]:
-        return dict(zip(TASKS, self.heads(self.trunk(x)).unbind(-1), strict=True))
-
-
 def run(figure: Figure) -> Iterator[Comparison]:
     x, counts = white_rows(ROWS, FEATURES), torch.tensor(COUNTS)
     directions = F.normalize(torch.randn(2, len(COUNTS), REPEATS, len(TASKS), FEATURES).double(), dim=-1)
@@ -57,10 +45,16 @@ def run(figure: Figure) -> Iterator[Comparison]:
     yield above("unrelated", predicted[0], unrelated[1].mean(), tasks=COUNTS[1])
 
 
+def _shared_trunk() -> nn.Module:
+    """One shared feature, and a head of one weight for each task."""
+    heads = {task: nn.Linear(1, 1, bias=False) for task in TASKS}
+    return corral.MultiTask(nn.Linear(FEATURES, 1, bias=False), heads)
+
+
 def _fit(x: Tensor, targets: Tensor) -> Tensor:
     """Fit one member to each ``[tasks, rows]`` of the targets, in which NaN marks an absent task."""
     members = targets.shape[:-2].numel()
-    population = copies(_SharedTrunk, members)
+    population = copies(_shared_trunk, members)
     by_task = targets.movedim(-2, 0).flatten(1)
     corral.train(
         population,

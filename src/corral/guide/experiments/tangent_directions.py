@@ -9,12 +9,13 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import corral
-from corral.guide.comparisons import Comparison, close
+from corral.guide.comparisons import Comparison, below, close
 from corral.guide.drawing import BLUE, GREY, ORANGE, bands, show_image, theory_and_measurement, theory_legend
+from corral.guide.experiments.digits import off_centre_digits
 from corral.guide.experiments.fitting import SETTLED, linear_path
 from corral.guide.experiments.problems import Quadratic, exact, strengths_between
 
-SIDE, SMALL, LARGE, SHOWN = 64, 8, 35, 4
+SIDE, SMALL, LARGE, SHOWN, LABELLED = 64, 8, 35, 4, 200
 
 
 def run(figure: Figure) -> Iterator[Comparison]:
@@ -30,6 +31,7 @@ def run(figure: Figure) -> Iterator[Comparison]:
 
     left, right = bottom.subplots(1, 2)
     yield from _distances(left, image, tangent)
+    yield _nearest_neighbours()
     yield from _tangent_prop(right)
 
 
@@ -62,6 +64,16 @@ def _distances(axes: Axes, image: Tensor, tangent: Tensor) -> Iterator[Compariso
     yield close("speed", speed, plain[0], 0.05 * speed, degrees=float(degrees[0]))
     yield close("euclidean", 2, plain[2] / plain[0], 0.05 * 2)
     yield close("tangent", 4, beside[2] / beside[0], 0.1 * 4)
+
+
+def _nearest_neighbours() -> Comparison:
+    (known, new), (labels, answers) = (each[:1000].tensor_split([LABELLED]) for each in off_centre_digits())
+    plain = labels[torch.cdist(new.flatten(1), known.flatten(1)).argmin(1)]
+    classifier = corral.TangentDistanceClassifier(n_neighbors=1).fit(known.numpy(), labels.numpy())
+    sliding = torch.as_tensor(classifier.predict(new.numpy()))
+    return below(
+        "digits", 100 * (plain != answers).double().mean(), 100 * (sliding != answers).double().mean()
+    )
 
 
 def _tangent_prop(axes: Axes) -> Iterator[Comparison]:
