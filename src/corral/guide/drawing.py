@@ -57,7 +57,7 @@ def contours(axes: Axes, points: Tensor, heights: Tensor, levels: Tensor) -> Non
 
 def show_image(axes: Axes, image: Tensor, title: str, limit: float) -> None:
     """White at zero, blue above it and red below."""
-    axes.imshow(image, cmap="RdBu", vmin=-limit, vmax=limit)
+    axes.imshow(image.numpy(), cmap="RdBu", vmin=-limit, vmax=limit)
     axes.set(xticks=[], yticks=[])
     axes.set_title(title, fontsize=9.5)
     axes.spines[:].set(visible=True, color=GREY, linewidth=0.5)

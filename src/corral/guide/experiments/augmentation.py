@@ -38,7 +38,7 @@ def _digits(figure: SubFigure) -> Iterator[Comparison]:
     two = x[y == 2][0, 0]
     for name, pixels in zip(parts, (0, 1, 6), strict=True):
         show_image(panels[name], F.pad(two, (pixels, -pixels)), name, 1)
-    bars = panels["bars"].bar(list(parts), errors, color=(GREY, BLUE, ORANGE))
+    bars = panels["bars"].bar(list(parts), errors.numpy(), color=(GREY, BLUE, ORANGE))
     panels["bars"].bar_label(bars, fmt="%.1f")
     panels["bars"].set(ylabel="test error, %", ylim=(0, 1.15 * float(errors.max())))
 

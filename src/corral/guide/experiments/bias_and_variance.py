@@ -30,8 +30,8 @@ def run(figure: Figure) -> Iterator[Comparison]:
         axes.set(title=name)
     panels[0].legend(loc="upper left")
     bars.bar(NAMES, NOISE**2, color=GREY, label="noise")
-    bars.bar(NAMES, bias, bottom=NOISE**2, color=GREEN, label="bias²")
-    bars.bar(NAMES, variance, bottom=NOISE**2 + bias, color=ORANGE, label="variance")
+    bars.bar(NAMES, bias.numpy(), bottom=NOISE**2, color=GREEN, label="bias²")
+    bars.bar(NAMES, variance.numpy(), bottom=NOISE**2 + bias.numpy(), color=ORANGE, label="variance")
     bars.set(title="test error")
     bars.legend()
 
