@@ -48,7 +48,7 @@ class Arm:
 
     Attributes:
         losses: ``[members, checkpoints, sharpness, rows]``.
-        training: The mean loss on training rows at each checkpoint.
+        training: ``[checkpoints, sharpness]``: the mean loss on training rows.
         averaged: ``[checkpoints, sharpness, rows]``: the loss of the members' mean output, if it was kept.
         outputs: ``[members, checkpoints, rows, k]``, if the output is one vector for each row.
         separates: Whether the networks end up with every training row's class right.
@@ -147,7 +147,7 @@ def shorten(rows: int, steps: int, share: float) -> tuple[int, int]:
 def method_note(members: int, before: tuple[int, int], after: tuple[int, int], held: int) -> str:
     """How the arms were trained, given rows and steps ``before`` and ``after`` shortening."""
     note = (
-        f"Each comparison trains {members} network(s) a recipe for {after[1]:,} steps on about {after[0]:,} "
+        f"Each comparison trains {members} networks a recipe for {after[1]:,} steps on about {after[0]:,} "
         f"rows, and scores them on {held:,} others after early stopping and any calibration."
     )
     if after[0] < before[0]:

@@ -17,7 +17,8 @@ from corral.tuning.scoring import choose_stop, standard_error
 
 _BOUNDING = (WeightDecay, L2, L1, GroupLasso, MaxNorm, NormBall, LabelSmoothing)
 _FEWEST_ROWS_FOR_SKILL = 10
-_CALIBRATION_BINS, _MOST_RESIDUALS, _RANK_COLUMNS = 8, 400, 1024
+_MOST_RESIDUALS, _RANK_COLUMNS = 400, 1024
+_CONFIDENCE_EDGES, _FEWEST_IN_BIN = (0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97), 15
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,10 @@ def find(recipe: Recipe, arms: Arms, halves: Sequence[Arm] | None, target: Targe
         ablated_loss=unit(base),
         overall=effect("The whole recipe", plain.stopped),
         effects=[*sorted(effects, key=lambda each: -each.gain.value), effect("Early stopping", full.ended)],
-        curves={"plain": _curve(plain, unit), "regularized": _curve(full, unit)},
+        curves={
+            "plain": _curve(plain, unit, calibrated=False),
+            "regularized": _curve(full, unit, calibrated=True),
+        },
         decompositions=_decompositions(*halves) if halves else {},
         strengths=list(strength_curves()),
         separable=plain.separates,
@@ -155,7 +159,7 @@ def selection(penalty: Regularizer, names: Sequence[str], sizes: np.ndarray) -> 
 
 
 def _fit(plain: Arm, constant: float) -> contents.Fit:
-    rows, training = plain.rows, float(plain.training[-1])
+    rows, training = plain.rows, float(plain.training[-1, 0])
     curve = rows.mean(plain.pooled[:, 0])
     held, error = curve[-1], standard_error(plain.pooled[-1, 0], rows.weights, rows.units)
     # A few confident mistakes widen the error so much that a large ratio must count as evidence too.
@@ -166,11 +170,11 @@ def _fit(plain: Arm, constant: float) -> contents.Fit:
     return "underfits" if wanting and held > 0.05 * constant else "neither"
 
 
-def _curve(arm: Arm, unit: Callable[[float], float]) -> contents.Curve:
-    training, held = (
-        [unit(float(each)) for each in side] for side in (arm.training, arm.rows.mean(arm.pooled[:, 0]))
-    )
-    return contents.Curve(list(arm.steps), training, held, arm.steps[arm.choice[0]])
+def _curve(arm: Arm, unit: Callable[[float], float], calibrated: bool) -> contents.Curve:
+    held = arm.rows.mean(arm.pooled)
+    at = np.arange(len(held)), held.argmin(1) * calibrated
+    training, held_out = ([unit(each) for each in losses[at].tolist()] for losses in (arm.training, held))
+    return contents.Curve(list(arm.steps), training, held_out, arm.steps[int(held[at].argmin())])
 
 
 def _decompositions(plain: Arm, regularized: Arm) -> dict[str, contents.Decomposition]:
@@ -209,7 +213,7 @@ def _predictions(arm: Arm, target: Target) -> dict[str, Any]:
     probabilities = torch.from_numpy(outputs * arm.sharpness[factor]).softmax(1).numpy()
     labels, confidence = target.labels[counted], probabilities.max(1)
     right = probabilities.argmax(1) == labels
-    bins = np.array_split(confidence.argsort(), min(max(len(labels) // 25, 1), _CALIBRATION_BINS))
+    bins = _confidence_bins(confidence)
     classes = sorted(np.unique(labels).tolist(), key=lambda label: right[labels == label].mean())
     return {
         "calibration": {
@@ -223,3 +227,12 @@ def _predictions(arm: Arm, target: Target) -> dict[str, Any]:
             "recall": [float(right[labels == label].mean()) for label in classes],
         },
     }
+
+
+def _confidence_bins(confidence: np.ndarray) -> list[np.ndarray]:
+    """Rows by rising confidence. A bin with too few joins the next."""
+    order, cuts = confidence.argsort(), [0]
+    for cut in confidence[order].searchsorted(_CONFIDENCE_EDGES).tolist():
+        if min(cut - cuts[-1], len(order) - cut) >= _FEWEST_IN_BIN:
+            cuts.append(cut)
+    return np.split(order, cuts[1:])

@@ -125,7 +125,7 @@ def describe(study: Study, trained: Trained) -> tuple[str, ...]:
         )
     if trials:
         resumed = f", of which {study.resumed} came from the checkpoint" if study.resumed else ""
-        notes.append(f"The recipe was chosen in {len(rounds)} round(s) with {trials} trials{resumed}.")
+        notes.append(f"The recipe was chosen in {trials} trials{resumed}.")
     elif study.space.ranges:
         notes.append("There was no time to compare recipes, so this is the usual one for such data.")
     if trained.job.fold is not study.folds.check:

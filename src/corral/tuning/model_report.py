@@ -101,7 +101,7 @@ def model_report(
 def _arm(lab: Lab, outcomes: Sequence[Outcome], fold: Fold, constant: np.ndarray) -> Arm:
     first, held, seen = outcomes[0], fold.held, fold.seen
     rows = Rows(first.weights, fold.units, np.ones((len(outcomes), len(fold.units)), bool), constant)
-    training = np.mean([np.stack(each.seen)[:, 0] for each in outcomes], 0) @ first.seen_weights
+    training = np.mean([each.seen for each in outcomes], 0) @ first.seen_weights
     losses = np.array([each.held for each in outcomes])
     arm = Arm(rows, first.steps, first.sharpness, losses, training / first.seen_weights.sum())
     if not first.outputs:

@@ -37,7 +37,7 @@ class Moves:
         """The usual recipe. The fewer times each row is seen, the less there is to regularize."""
         usual = Point(self.rates.value(0.5), tuple(r.start if r.usual else None for r in self.ranges))
         halvings = math.log2(max(_FULL_STRENGTH_EPOCHS / epochs, 1))
-        return self.shifted(usual, -_WEAKENING * halvings**2) if halvings else usual
+        return self.shifted(usual, -_WEAKENING * halvings**2) if halvings > 0.5 else usual
 
     def endless(self) -> Iterator[Move]:
         """The portfolio, most informative first, and then random moves."""

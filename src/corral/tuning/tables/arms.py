@@ -138,8 +138,10 @@ class Bench:
             with_mean = torch.cat([held, held.mean(0, keepdim=True)]).flatten(0, 1)
             losses, weights = self.losses(index, with_mean, self.held, sharpness)
             losses = losses.reshape(len(splits) + 1, len(steps), *losses.shape[1:])
-            training, seen_weights = self.losses(index, seen.flatten(0, 1), self.seen)
-            training = (training @ seen_weights / seen_weights.sum()).reshape(len(splits), -1).mean(0)
+            training, seen_weights = self.losses(index, seen.flatten(0, 1), self.seen, sharpness)
+            training = (
+                (training @ seen_weights / seen_weights.sum()).reshape(len(splits), len(steps), -1).mean(0)
+            )
             right = seen[:, -1].argmax(-1) == self.problem.targets[index][self.seen]
             separates = classes and bool(right[:, seen_weights > 0].all())
             rows = Rows(weights, self.units[self.held], holders, constant)
