@@ -12,7 +12,7 @@ from corral.errors import CorralError
 from corral.guide.comparisons import Comparison
 from corral.guide.phrases import PHRASES
 
-_IMPORTS = {"torch.": "import torch\n", "nn.": "from torch import nn\n"}
+_IMPORTS = {"copy.": "import copy\n", "torch.": "import torch\n", "nn.": "from torch import nn\n"}
 
 
 @dataclass(frozen=True)
