@@ -81,7 +81,7 @@ def _plot(draw: Callable[[Axes], None], x_label: str, y_label: str, wide: bool =
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # from the font that only measures the text
         figure = Figure((8.2 if wide else 4.0, 2.7))
-        axes = figure.add_axes((0.1, 0.18, 0.66, 0.78) if wide else (0.2, 0.18, 0.76, 0.78))
+        axes = figure.add_axes((0.1, 0.18, 0.64, 0.78) if wide else (0.2, 0.18, 0.76, 0.78))
         axes.set(xlabel=x_label, ylabel=y_label)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))

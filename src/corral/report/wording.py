@@ -90,6 +90,8 @@ def stopping(findings: Findings) -> str:
         "to the end" if curve.stop == curve.steps[-1] else f"until step {curve.stop:,} of {curve.steps[-1]:,}"
         for curve in (findings.curves["plain"], findings.curves["regularized"])
     )
+    if plain == regularized:
+        return f"Both networks are worth training {plain}."
     return f"The plain network is worth training {plain}, and the regularized one {regularized}."
 
 
@@ -115,8 +117,12 @@ def posedness(constraints: Constraints, findings: Sequence[Findings]) -> list[st
         )
     size = f"The network has {constraints.weights:,} weights for {constraints.rows:,} rows."
     if not reasons:
-        rank = " The numeric inputs have full rank." if constraints.columns else ""
-        return ["There is no sign that the problem is under-constrained.", size + rank]
+        classes = any(each.calibration for each in findings)
+        rank = "The numeric inputs have full rank." if constraints.columns else ""
+        return [
+            "The data shows no sign of being under-constrained.",
+            rank + " No classes are perfectly separated." * classes,
+        ]
     if constraints.remedies:
         remedy = f"{_listed(list(map(short_name, constraints.remedies)))} made it well posed."
     else:
