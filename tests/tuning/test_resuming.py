@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -56,6 +57,17 @@ def test_a_checkpoint_that_does_not_match_is_not_used(tmp_path, change):
     with pytest.warns(UserWarning, match="starts afresh"):
         found = run((x, y), checkpoint=path, rounds=1, seed=int(change == "seed"))
     assert "checkpoint" not in " ".join(found.notes)
+
+
+def test_a_timed_search_keeps_its_plan_on_a_faster_machine(tmp_path, monkeypatch):
+    clock, step, found = [0.0], Loop._train_step, []
+    monkeypatch.setattr(time, "monotonic", lambda: sum(clock))
+    for pace in (0.03, 0.02):
+        clock[:] = []
+        monkeypatch.setattr(Loop, "_train_step", lambda *args, pace=pace: (clock.append(pace), step(*args)))
+        found.append(run(noisy(), time_limit=8, epochs=None, rounds=1, checkpoint=tmp_path / "trials.json"))
+    assert len(found[0].trials)
+    assert found[1].trials.equals(found[0].trials)
 
 
 def test_a_checkpoint_never_replaces_another_file(tmp_path):

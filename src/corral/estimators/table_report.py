@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from corral.estimators.table_format import TableModel
     from corral.estimators.tables import CorralTableModel
 
-_WORK = 1.3  # times the fit's; the rest of the allowance goes to scoring, L1 and drawing
+_WORK = 1.15  # times the fit's; the rest of the allowance goes to scoring, L1 and drawing
 _MEMBER_OVERHEAD = 8000  # a member's fixed cost, in weights
 
 
