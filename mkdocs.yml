@@ -23,6 +23,7 @@ nav:
       - training.md
       - search.md
       - report.md
+      - tasks.md
       - frameworks.md
   - Without a model:
       - estimators.md
