@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The release that development and CI use. The package itself takes any from 2.11 on.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint benchmark-setup
+.PHONY: demo test lint docs benchmark-setup
 
 demo: $(VENV)/.package
 	$(BIN)/corral demo
@@ -18,6 +18,9 @@ lint: $(VENV)/.group-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.group-docs
+	$(BIN)/mkdocs build --strict
 
 benchmark-setup: $(VENV)/.group-benchmark
 

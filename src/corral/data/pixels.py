@@ -51,7 +51,9 @@ class PixelFormat:
         coloured = cls(height, width, 3, _float_white(sample))
         pixels = coloured.read(sample)
         channels = 3 if np.ptp(pixels, axis=3).max() > 0.02 else 1
-        return replace(coloured, channels=channels, mean=float(pixels.mean()), deviation=float(pixels.std()) or 1.0)
+        return replace(
+            coloured, channels=channels, mean=float(pixels.mean()), deviation=float(pixels.std()) or 1.0
+        )
 
     def batches(self, images: Images) -> Iterator[np.ndarray]:
         """Standardised float32 ``[rows, height, width, channels]``, a few images at a time."""
@@ -82,16 +84,26 @@ class PixelFormat:
             with _opened(image, at_least=2 * max(size)) as picture:
                 if not picture.mode.startswith(("I", "F")):
                     if picture.has_transparency_data:
-                        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-                    return np.asarray(picture.convert("RGB").resize(size, Image.Resampling.BILINEAR), np.float32) / 255
+                        picture = Image.alpha_composite(
+                            Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
+                        )
+                    return (
+                        np.asarray(picture.convert("RGB").resize(size, Image.Resampling.BILINEAR), np.float32)
+                        / 255
+                    )
                 image = np.asarray(picture, np.float32 if picture.mode == "F" else np.uint16)
         planes = np.moveaxis(self._scaled(_with_channels(image[None])[0]), -1, 0)
-        return np.stack([np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR)) for plane in planes], -1)
+        return np.stack(
+            [np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR)) for plane in planes],
+            -1,
+        )
 
     def _scaled(self, values: np.ndarray) -> np.ndarray:
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             raise CorralError("Pixels must be finite, but an image holds NaN or infinity. Fill those in.")
-        white = {"f": self.float_white or 1, "b": 1}.get(values.dtype.kind, 65535 if values.dtype == np.uint16 else 255)
+        white = {"f": self.float_white or 1, "b": 1}.get(
+            values.dtype.kind, 65535 if values.dtype == np.uint16 else 255
+        )
         return values.astype(np.float32) / np.float32(white)
 
     def _in_channels(self, pixels: np.ndarray) -> np.ndarray:
@@ -112,7 +124,10 @@ def as_images(X: Any) -> Images:
     if not isinstance(X, list | tuple) and (array := np.asarray(X)).dtype.kind not in "OUS":
         return _with_channels(array)
     items = X if isinstance(X, list | tuple) else np.ravel(X).tolist()
-    return [each if isinstance(each, str | os.PathLike) or hasattr(each, "getbands") else np.asarray(each) for each in items]
+    return [
+        each if isinstance(each, str | os.PathLike) or hasattr(each, "getbands") else np.asarray(each)
+        for each in items
+    ]
 
 
 def _with_channels(images: np.ndarray) -> np.ndarray:
@@ -120,10 +135,15 @@ def _with_channels(images: np.ndarray) -> np.ndarray:
         images = images[..., None]
     elif images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] not in (1, 3):
         images = np.moveaxis(images, 1, -1)
-    if images.ndim != 4 or images.shape[3] not in (1, 3, 4) or images.dtype.kind not in "buif" or not images.size:
+    if (
+        images.ndim != 4
+        or images.shape[3] not in (1, 3, 4)
+        or images.dtype.kind not in "buif"
+        or not images.size
+    ):
         raise CorralError(
-            f"An image is an array of numbers [height, width], with 1, 3 or 4 channels after or 1 or 3 before, "
-            f"but got {images.dtype} of shape {list(images.shape[1:])}. Reshape flat rows into images."
+            f"An image is an array of numbers [height, width], with 1, 3 or 4 channels after or 1 or 3 "
+            f"before, but got {images.dtype} of shape {list(images.shape[1:])}. Reshape flat rows into images."
         )
     return images
 
@@ -164,6 +184,8 @@ def _opened(image: Any, at_least: int) -> Iterator[Any]:
     except CorralError:
         raise
     except Image.DecompressionBombError as error:
-        raise CorralError(f"An image may have {MAX_PIXELS:,} pixels, but {name} has more. Scale it down.") from error
+        raise CorralError(
+            f"An image may have {MAX_PIXELS:,} pixels, but {name} has more. Scale it down."
+        ) from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise CorralError(f"Cannot read the image {name} ({error}). Repair it, or move it away.") from error
