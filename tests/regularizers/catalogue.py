@@ -77,6 +77,7 @@ GENERAL_PARTS = [
     corral.RDrop(1.0),
     corral.MeanTeacher(1.0, decay=0.9),
     corral.PseudoLabels(1.0, threshold=0.36),
+    corral.PseudoLabels(1.0, threshold=0.0, shares=(1, 1, 2)),
     corral.TaskWeights(1.0, fixed={"": 2.0}),
 ]
 TABLE_PARTS = [

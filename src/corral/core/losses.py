@@ -250,6 +250,16 @@ def as_loss(loss: LossSpec) -> Loss:
     raise CorralError(f"loss must be one of {list(_NAMED_LOSSES)} or a callable, but got {loss!r}.")
 
 
+def require_labels(y: Tree) -> None:
+    """Refuse targets that are all gaps."""
+    targets = list(tensors(y))
+    if targets and all((each.isnan() | (each.double() == IGNORED_LABEL)).all() for each in targets):
+        raise CorralError(
+            f"The data must hold a labelled example, but all its {len(targets[0]):,} targets are gaps. "
+            f"Label some, and pass the rest as unlabelled=."
+        )
+
+
 def main_tensor(output: Tree) -> Tensor:
     """The prediction in a model's output: itself, its ``"logits"``, or the first of a tuple."""
     if isinstance(output, Mapping) and "logits" in output:

@@ -33,7 +33,7 @@ class Plan:
         self.parts = {kind: [bound for bound in self.bound if bound.kind is kind] for kind in Kind}
         self.passes = Passes(network, self.bound)
         self.acts_in_calls = any(bound.kind < Kind.UPDATE for bound in self.bound)
-        self.reads_unlabelled = any(part.reads_unlabelled for part in recipe)
+        self.reads_unlabelled = recipe.reads_unlabelled
         self.has_noise = any(part.kind in (Kind.WEIGHTS, Kind.ACTIVATIONS) for part in recipe)
         self.scheduled = [bound for bound in self.bound if bound.scheduled]
 

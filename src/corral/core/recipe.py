@@ -53,6 +53,11 @@ class Recipe:
             else "corral.Recipe(\n" + "".join(f"    {part!r},\n" for part in self) + ")"
         )
 
+    @property
+    def reads_unlabelled(self) -> bool:
+        """Whether a part learns from the inputs passed as ``unlabelled=``."""
+        return any(part.reads_unlabelled for part in self)
+
     def without(self, unwanted: Regularizer | type[Regularizer]) -> "Recipe":
         """The recipe less one part, or less every part of a class."""
         if isinstance(unwanted, type):

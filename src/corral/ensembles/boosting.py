@@ -75,11 +75,10 @@ def boost(
 
     sample = outputs_of([new_model(make_model, seed)], take(examples.x, slice(1))).cpu()
     ideal = outputs.ideal(sample[0].expand(len(examples.y), *sample.shape[2:]), examples.y)
-    if ideal.isnan().all():
-        raise CorralError("Boosting needs a labelled example, but every target is a gap.")
+    held = None if valid is None else in_memory(valid)
     grow = _samme if method == "samme" else _additive
     ensembles = list(islice(grow(learn, outputs, examples, ideal, shrinkage), rounds))
-    return ensembles[-1] if valid is None else _best(ensembles, in_memory(valid))
+    return ensembles[-1] if held is None else _best(ensembles, held)
 
 
 def _samme(

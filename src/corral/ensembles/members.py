@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corral.core.losses import LossSpec
+from corral.core.losses import LossSpec, require_labels
 from corral.core.network import Network
 from corral.core.randomness import seeded
 from corral.core.trees import map_tensors, tensors
@@ -23,6 +23,12 @@ _ROWS_AT_ONCE = 1024
 
 def in_memory(data: Data) -> Examples:
     """Any form of data as tensors, so that members can be given rows by number."""
+    examples = _as_tensors(data)
+    require_labels(examples.y)
+    return examples
+
+
+def _as_tensors(data: Data) -> Examples:
     source = Source(data, _ROWS_AT_ONCE, torch.device("cpu"))
     if source.held is not None:
         return source.held

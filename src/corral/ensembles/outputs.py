@@ -49,11 +49,6 @@ class Outputs:
         labels = Labels(*for_members((examples.y, examples.weight), len(outputs)))
         return Criterion(self.loss)(outputs, [labels])[""]
 
-    def count(self, output: Tensor, examples: Examples) -> float:
-        """The total weight of the targets that are not gaps."""
-        labels = Labels(*for_members((examples.y, examples.weight), 1))
-        return Criterion(self.loss).totals(output[None], [labels])[""][1].item()
-
     def error_rate(self, output: Tensor, examples: Examples) -> float:
         """The weighted share of the labels that one output gets wrong."""
         correct, present = (each[0] for each in find_correct(self.loss, output[None], examples.y[None]))

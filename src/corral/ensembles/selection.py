@@ -28,8 +28,6 @@ def select_models(
     outputs, examples = Outputs(loss), in_memory(valid)
     raw = outputs_of(models, examples.x)
     examples = map_tensors(lambda values: values.detach().to(raw.device), examples)
-    if not outputs.count(raw[0], examples):
-        raise CorralError("Selection needs a labelled example, but every target in valid is a gap.")
     shares = greedy_shares(
         outputs.to_predictions(raw), lambda means: outputs.losses(outputs.to_outputs(means), examples), rounds
     )

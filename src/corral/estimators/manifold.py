@@ -21,7 +21,8 @@ from corral.training import flat_then_linear, train
 from corral.training.hardware import choose_device
 
 _LENGTH = 8.0  # of a typical input, so that the strengths mean the same in any units
-_INPUT_NOISE = 0.5
+_NOISE_LENGTH = 4.0  # denoising teaches the encoder which directions lead off the manifold
+_CODE_SIZE = 32
 _BATCH_SIZE = 128
 _RATE = 3e-3
 _STEPS_PER_ROOT_ROW, _FEWEST_STEPS = 16, 300
@@ -128,7 +129,7 @@ class ManifoldTangentClassifier(ClassifierMixin, BaseEstimator):
 
     @property
     def _tangent_count(self) -> int:
-        return min(self.n_tangents, _code_size(len(self.components_)))
+        return min(self.n_tangents, max(len(self.components_) // 2, 1))
 
     def _read(self, X: Any) -> Tensor:
         check_is_fitted(self, "network_")
@@ -149,7 +150,7 @@ class ManifoldTangentClassifier(ClassifierMixin, BaseEstimator):
 
     def _train_encoder(self, z: Tensor, steps: int, seed: int) -> nn.Module:
         """Weights are tied, or the encoder could shrink for free while the decoder grew."""
-        inputs, code = z.shape[1], _code_size(z.shape[1])
+        inputs, code = z.shape[1], min(z.shape[1], max(_CODE_SIZE, 2 * self.n_tangents))
         halves = {
             name: nn.Sequential(nn.Linear(first, self.width), nn.SiLU(), nn.Linear(self.width, last))
             for name, first, last in (("encoder", inputs, code), ("decoder", code, inputs))
@@ -163,7 +164,7 @@ class ManifoldTangentClassifier(ClassifierMixin, BaseEstimator):
             autoencoder,
             (z, z),
             steps,
-            recipe=Recipe(InputNoise(_INPUT_NOISE), penalty),
+            recipe=Recipe(InputNoise(_NOISE_LENGTH / inputs**0.5), penalty),
             loss="mse",
             seed=seed,
         )
@@ -178,10 +179,6 @@ class _Perceptron(nn.Sequential):
     def forward(self, z: Tensor, tangents: Tensor | None = None) -> Tensor:
         """The tangents are for ``TangentProp`` to read."""
         return super().forward(z)
-
-
-def _code_size(inputs: int) -> int:
-    return max(inputs // 2, 1)
 
 
 def _train(model: nn.Module, data: tuple[Any, Tensor], steps: int, **options: Any) -> None:

@@ -88,7 +88,8 @@ def example_norms(values: Sequence[Tensor]) -> Tensor:
 def unit_directions(values: Sequence[Tensor]) -> list[Tensor]:
     """``values`` scaled so that each example has length 1, or left at zero."""
     # Small gradients would underflow when squared.
-    peaks = torch.stack([widen(each).abs().reshape(*each.shape[:2], -1).amax(2) for each in values]).amax(0)
+    sizes = [widen(each).abs().reshape(*each.shape[:2], -1) for each in values if each.numel()]
+    peaks = torch.stack([each.amax(2) for each in sizes]).amax(0)
     scaled = [each / per_member(peaks.clamp_min(1e-37), each) for each in values]
     norms = example_norms(scaled).clamp_min(1e-12)
     return [each / per_member(norms, each) for each in scaled]

@@ -99,7 +99,7 @@ class Reconstruction(LossTerm):
 
     def _errors(self, view: View, x: Tree, codes: list[Tensor]) -> Tensor:
         """``[K, B]``: each example's squared error."""
-        target = torch.cat([each.detach().reshape(*each.shape[:2], -1) for each in float_inputs(self, x)], 2)
+        target = torch.cat([each[..., None].flatten(2) for each in float_inputs(self, x)], 2).detach()
         decoder = view.state.decoder
         if len(codes) != 1:
             raise CorralError(f"{self!r} needs one code, but on= gave {len(codes)}. Name one layer.")

@@ -1,8 +1,11 @@
 """Learning from a model's own predictions on inputs that have no labels (section 7.6)."""
 
 import glob
+import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import torch
@@ -17,6 +20,7 @@ from corral.errors import CorralError
 from corral.regularizers.averages import EMA
 
 _STEPS_BEFORE_WARNING = 500
+_OFFSET_RATE, _MOST_OFFSET = 0.1, 6.0
 
 Transforms = BatchTransform | tuple[BatchTransform, ...]
 
@@ -102,21 +106,30 @@ class PseudoLabels(SelfTaught):
 
     Args:
         threshold: The probability that a class needs.
+        shares: How common each class is among those inputs, if known. Offsets on the logits then steer
+            the guesses to these shares, so that one class cannot swallow another. For one ``cross_entropy``.
         augment: Batch transforms for the student. By default, the recipe's own, less those that mix examples.
 
     Sohn et al., "FixMatch", 2020.
     """
 
     threshold: float = 0.95
+    shares: Sequence[float] | None = None
 
     rank = 46
 
     def check(self) -> None:
         super().check()
         self.require_within("threshold", "[0, 1)")
+        if self.shares is not None and not (
+            isinstance(self.shares, tuple)
+            and all(isinstance(s, Real) and 0 < s < math.inf for s in self.shares)
+        ):
+            raise CorralError(f"shares must be a positive number for each class, but got {self.shares!r}.")
 
     def initial_state(self, weights: dict[WeightSite, Tensor], members: int) -> State:
-        return _Acceptance(acceptance=torch.zeros(members), best=torch.zeros(members))
+        offsets = torch.zeros(members, len(self.shares or ()))
+        return _Acceptance(acceptance=torch.zeros(members), best=torch.zeros(members), offsets=offsets)
 
     def term(self, view: View, strength: Tensor) -> Tensor:
         criterion = view.criterion
@@ -134,8 +147,10 @@ class PseudoLabels(SelfTaught):
         def predictions(output: Tree) -> list[Tensor]:
             return [loss.prepare(criterion.output_of(output, task), None) for task, loss in tasks.items()]  # type: ignore[arg-type]
 
-        guesses = list(map(self._guess, tasks.values(), predictions(view.predict(self.inputs(view)))))
-        output, guesses = self.student(view, guesses)
+        clean = predictions(view.predict(self.inputs(view)))
+        if self.shares is not None:
+            clean = [self._steered(view, list(tasks.values()), clean[0], self.shares)]
+        output, guesses = self.student(view, list(map(self._guess, tasks.values(), clean)))
         total, accepted = torch.zeros_like(strength), torch.zeros_like(strength)
         for loss, prediction, guess in zip(tasks.values(), predictions(output), guesses, strict=True):
             labels, sure = loss.read(prediction, guess)
@@ -153,6 +168,23 @@ class PseudoLabels(SelfTaught):
                 f"Lower threshold=, or weaken any label smoothing.",
                 stacklevel=2,
             )
+
+    def _steered(self, view: View, losses: list[Any], prediction: Tensor, shares: Sequence[float]) -> Tensor:
+        """Add the offsets, and then raise those of the classes that were guessed too seldom."""
+        if len(losses) != 1 or not isinstance(losses[0], CrossEntropy) or prediction.shape[-1] != len(shares):
+            raise CorralError(
+                f"{self!r} needs one cross_entropy task of {len(shares)} classes, but has {len(losses)} "
+                f"task(s) and outputs {list(prediction.shape[1:])}. Give a share for each class, or none."
+            )
+        offsets = view.state.offsets
+        steered = (prediction + offsets.view(len(offsets), *[1] * (prediction.ndim - 2), -1)).log_softmax(-1)
+        found = torch.vmap(view.unlabelled_mean, in_dims=-1, out_dims=1)(steered.exp())
+        wanted = offsets.new_tensor(shares) / sum(shares)
+        excess = (found / wanted - 1).clamp_(max=1).nan_to_num_()
+        offsets.sub_(excess, alpha=_OFFSET_RATE).sub_(offsets.mean(1, keepdim=True)).clamp_(
+            -_MOST_OFFSET, _MOST_OFFSET
+        )
+        return steered
 
     def _guess(self, loss: Loss, prediction: Tensor) -> Tensor:
         if isinstance(loss, CrossEntropy):
