@@ -24,6 +24,8 @@ def say_table(path: Path, table: TrainingTable) -> None:
     for target in table.targets:
         classes = f" into {quoted(target.classes)}" if target.classes else ""
         say(f"Target {target.name!r}: {target.task}{classes} ({target.reason}; --task overrides)")
+    if table.unlabelled:
+        say(f"Found {counted(table.unlabelled, 'unlabelled row')}, to use if validation shows a gain.")
     for warning in table.warnings:
         complain(f"Warning: {warning}")
 

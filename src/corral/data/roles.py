@@ -50,6 +50,11 @@ class TrainingTable:
     warnings: list[str]
 
     @property
+    def unlabelled(self) -> int:
+        """How many rows have every target blank."""
+        return int((~np.any([target.present for target in self.targets], axis=0)).sum())
+
+    @property
     def y(self) -> pd.Series | pd.DataFrame:
         columns = {target.name: _typed(target) for target in self.targets}
         return pd.DataFrame(columns).squeeze(axis="columns")

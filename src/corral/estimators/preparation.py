@@ -44,6 +44,13 @@ class Rows(NamedTuple):
         )
         return Rows(self.features[keep], targets, self.weights[keep], groups, times)
 
+    @property
+    def unlabelled(self) -> np.ndarray:
+        """The positions of the rows that have a weight and no target."""
+        return np.flatnonzero(
+            (self.weights > 0) & ~np.any([target.present for target in self.targets], axis=0)
+        )
+
 
 def prepare(
     rows: Rows, valid: Rows | None, cardinalities: list[int], folds: int, seed: int, device: torch.device
@@ -53,7 +60,7 @@ def prepare(
         raise CorralError(
             "Rows are held out by groups, by times or by a validation set, but several were given."
         )
-    rows = rows.usable()
+    spare, rows = rows.features[rows.unlabelled], rows.usable()
     tasks = [_task(target, rows.weights) for target in rows.targets]
     encoder = Encoder.fit(rows.features, cardinalities)
     if valid is None:
@@ -63,9 +70,15 @@ def prepare(
         splits = by_validation_set(training_rows, len(rows.weights), folds)
         if not len(splits[0].held):
             raise CorralError("The validation set needs a row with a target, but it has none. Leave it out.")
-    inputs = Encoded(*(torch.from_numpy(each).to(device) for each in encoder.apply(rows.features)))
+
+    def encode(features: Features) -> Encoded:
+        return Encoded(*(torch.from_numpy(each).to(device) for each in encoder.apply(features)))
+
     values = [target.values for target in rows.targets]
-    return encoder, Problem(inputs, encoder.layout, tasks, values, rows.weights, splits)
+    unlabelled = encode(spare) if len(spare) else None
+    return encoder, Problem(
+        encode(rows.features), encoder.layout, tasks, values, rows.weights, splits, unlabelled
+    )
 
 
 def _task(target: TargetColumn, weights: np.ndarray) -> Task:

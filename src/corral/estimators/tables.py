@@ -1,6 +1,7 @@
 """scikit-learn estimators for tables."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +26,7 @@ from corral.report.contents import Report
 from corral.report.page import check_destination
 from corral.training.hardware import choose_device
 from corral.training.parallel import Budget, count_workers
+from corral.tuning.tables.candidates import Candidate
 from corral.tuning.tables.fitting import select_ensemble, train_candidates
 from corral.tuning.tables.pooling import Score
 from corral.tuning.tables.portfolio import PLANS, candidates_for
@@ -41,6 +43,8 @@ class CorralTableModel(CorralEstimator):
         scores_: By target, the estimated loss on new rows. Each held-out row is scored by a pool
             that was chosen without it.
         recipes_: The recipes in the pool with their shares, largest first.
+        n_unlabelled_: How many rows had every target blank. It is not saved.
+        notes_: Plain sentences on what became of those rows. They are not saved.
     """
 
     def fit(
@@ -61,6 +65,7 @@ class CorralTableModel(CorralEstimator):
         Args:
             X: A data frame or an array, as it comes.
             y: One target, or a column for each. A gap leaves that target out for that row.
+                Rows with no target at all are learned from as far as validation shows that they help.
             groups: Rows of one group are held out together.
             times: Each row's time, to validate on later rows than those trained on.
             X_val: With ``y_val``, rows to select and score on in place of folds. They are never trained on.
@@ -77,6 +82,7 @@ class CorralTableModel(CorralEstimator):
         rows = Rows(schema.apply(frame), targets, read_weights(sample_weight, len(frame)), groups, times)
         valid = _validation_rows(schema, targets, X_val, y_val, sample_weight_val)
         encoder, problem = prepare(rows, valid, schema.cardinalities, plan.folds, seed, device)
+        unlabelled = len(rows.unlabelled)
         del rows, valid
         candidates = candidates_for(problem, plan, None if self.recipe is None else Recipe(self.recipe))
 
@@ -90,6 +96,7 @@ class CorralTableModel(CorralEstimator):
             names, classes = [target.name for target in targets], [target.classes for target in targets]
             self.model_ = TableModel(schema, encoder, ensemble, names, classes, scores)
             self._flat_target = np.asarray(y).ndim == 1
+            self.n_unlabelled_, self.notes_ = unlabelled, self._describe_unlabelled(unlabelled, candidates)
         return self
 
     def predict(self, X: Any) -> Any:
@@ -157,6 +164,19 @@ class CorralTableModel(CorralEstimator):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         tags.target_tags.required = tags.target_tags.multi_output = True
         return tags
+
+    def _describe_unlabelled(self, rows: int, candidates: Sequence[Candidate]) -> list[str]:
+        if not rows:
+            return []
+        if share := sum(share for recipe, share in self.recipes_ if recipe.reads_unlabelled):
+            outcome = f"Networks that learned from them hold {share:.0%} of the pool."
+        elif any(candidate.recipe.reads_unlabelled for candidate in candidates):
+            outcome = "They are not used, as validation did not show that they help."
+        elif self.recipe is not None:
+            outcome = "They are not used, as no part of the recipe reads them."
+        else:
+            outcome = "They are not used, as there are too few of them or of the labels."
+        return [f"Unlabelled rows: {rows:,}. {outcome}"]
 
     def _read_target(self, cells: pd.Series) -> TargetColumn:
         return read_amounts(cells) if cells.dtype.kind in "iuf" else read_classes(cells)

@@ -22,6 +22,7 @@ from corral.tuning.tables.problem import Problem
 SNAPSHOTS = (0.1, 0.2, 0.35, 0.55, 0.8, 1.0)
 
 _ROWS_AT_ONCE = 512
+_UNLABELLED_BATCH = 64  # at least
 _SCALE_RATE = 4  # input scales learn faster, which makes them a soft feature selection
 
 
@@ -73,8 +74,21 @@ def start_loop(
     source = Source((problem.inputs, targets, weights), batch_size, problem.device, len(members))
     rows = [torch.from_numpy(split.train) for split in problem.splits] * len(candidates)
     batches = source.endless(seeds, rows)
+    unlabelled = None
+    if problem.unlabelled is not None and objective.plan.reads_unlabelled:
+        spare = Source(
+            problem.unlabelled, max(batch_size, _UNLABELLED_BATCH), problem.device, len(members), False
+        )
+        unlabelled = spare.endless(seeds)
     return Loop(
-        objective, optimizer, batches, steps, schedule=flat_then_linear, seconds=seconds, bfloat16=bfloat16
+        objective,
+        optimizer,
+        batches,
+        steps,
+        schedule=flat_then_linear,
+        seconds=seconds,
+        bfloat16=bfloat16,
+        unlabelled=unlabelled,
     )
 
 

@@ -12,7 +12,7 @@ from corral.data.limits import check_memory
 from corral.training.parallel import Budget, run_side_by_side
 from corral.tuning.tables.candidates import SNAPSHOTS, Candidate, Snapshot, start_loop, train_snapshots
 from corral.tuning.tables.ensemble import TableEnsemble, Team, network_from
-from corral.tuning.tables.pooling import Judge, Score
+from corral.tuning.tables.pooling import Judge, Score, choose_pool
 from corral.tuning.tables.problem import Problem
 
 _TRAINING_SHARE = 0.9  # of a time limit; the rest is for the last snapshots and for selection
@@ -78,22 +78,28 @@ def judge_snapshots(problem: Problem, index: int, snapshots: Sequence[Snapshot])
 def select_ensemble(
     problem: Problem, candidates: Sequence[Candidate], trained: Sequence[Sequence[Snapshot]]
 ) -> tuple[TableEnsemble, list[Score | None]]:
-    """The ensemble, and each target's estimated score."""
+    """The ensemble, and each target's estimated score.
+
+    Any candidates that learn from unlabelled rows come last, and must earn their place together.
+    """
     snapshots = [snapshot for own in trained for snapshot in own]
-    shares, sharpness, scores = [], [], []
-    for index in range(len(problem.tasks)):
-        judge = judge_snapshots(problem, index, snapshots)
-        pool, factor = judge.pool()
-        shares.append(pool[1:])
-        sharpness.append(factor)
-        scores.append(judge.score())
+    plain = itertools.takewhile(lambda candidate: not candidate.recipe.reads_unlabelled, candidates)
+    first = sum(len(own) for _, own in zip(plain, trained, strict=False))
+    groups = [group for group in (snapshots[:first], snapshots[first:]) if group] or [[]]
+    pools = [
+        choose_pool(*(judge_snapshots(problem, index, group) for group in groups))
+        for index in range(len(problem.tasks))
+    ]
+    shares = [pool.shares[1:] for pool in pools]
     by_candidate = torch.stack(shares).split([len(own) for own in trained], dim=1) if trained else ()
     teams = [
         _team(problem, candidate, own, own_shares)
         for candidate, own, own_shares in zip(candidates, trained, by_candidate, strict=True)
         if own_shares.any()
     ]
-    return TableEnsemble(problem.tasks, teams, sharpness), scores
+    return TableEnsemble(problem.tasks, teams, [pool.sharpness for pool in pools]), [
+        pool.score for pool in pools
+    ]
 
 
 def _team(

@@ -1,9 +1,12 @@
 """Choosing snapshots by their held-out opinions, and an honest score for that choice."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from corral.ensembles.selection import greedy_shares
@@ -65,30 +68,69 @@ class Judge:
 
     def cross_fitted(self) -> np.ndarray:
         """A prediction for each row, from a pool that was chosen and calibrated without that row."""
+        return self.task.predict(self.cross_fitted_opinion)
+
+    @cached_property
+    def cross_fitted_opinion(self) -> Tensor:
         opinion = torch.empty_like(self.opinions[0])
         for part in np.unique(self.parts):
             shares, sharpness = self.pool(self.parts != part)
             opinion[self.parts == part] = self._mix(shares, self.parts == part) * sharpness
-        return self.task.predict(opinion)
+        return opinion
 
-    def score(self) -> Score | None:
-        """``None`` if no held-out row has this target."""
+    def score(self, predictions: np.ndarray | None = None) -> Score | None:
+        """Of ``predictions``, or else the cross-fitted ones. ``None`` if no held-out row has this target."""
         if not len(self.values):
             return None
-        return score_predictions(self.task, self.cross_fitted(), self.values, self.weights.double().numpy())
+        predictions = self.cross_fitted() if predictions is None else predictions
+        return score_predictions(self.task, predictions, self.values, self.weights.double().numpy())
 
     def _mix(self, shares: Tensor, rows: np.ndarray | slice) -> Tensor:
         used = shares.nonzero().flatten().tolist()
         return torch.stack([self.opinions[each, rows] * float(shares[each]) for each in used]).sum(0)
 
 
+class Pool(NamedTuple):
+    """Each opinion's share, the default's first, with the factor that calibrates their mean."""
+
+    shares: Tensor
+    sharpness: float
+    score: Score | None
+
+
+def choose_pool(judge: Judge, newcomers: Judge | None = None) -> Pool:
+    """The judge's pool. That of the ``newcomers`` gets half if this helps by over a standard error.
+
+    With few labels, one selection over both would follow the noise in the held-out rows.
+    """
+    shares, sharpness = judge.pool()
+    unused = 0 if newcomers is None else len(newcomers.opinions) - 1
+    alone = Pool(F.pad(shares, (0, unused)), sharpness, judge.score())
+    if newcomers is None or alone.score is None:
+        return alone
+    task, weights = judge.task, judge.weights.double().numpy()
+    together = task.predict(judge.cross_fitted_opinion.lerp(newcomers.cross_fitted_opinion, 0.5))
+    gains = task.row_losses(judge.cross_fitted(), judge.values) - task.row_losses(together, judge.values)
+    gain, error = _mean_and_error(gains, weights / weights.sum())
+    if not gain > error:
+        return alone
+    others, factor = newcomers.pool()
+    own, others = shares * sharpness, others * factor
+    shares = torch.cat([own[:1] + others[:1], own[1:], others[1:]]) / (sharpness + factor)
+    return Pool(shares, (sharpness + factor) / 2, judge.score(together))
+
+
+def _mean_and_error(values: np.ndarray, shares: np.ndarray) -> tuple[float, float]:
+    mean = float(shares @ values)
+    return mean, float(np.linalg.norm(shares * (values - mean)))
+
+
 def score_predictions(task: Task, predictions: np.ndarray, values: np.ndarray, weights: np.ndarray) -> Score:
     """Score predictions on rows that all have the target."""
     weights = weights / weights.sum()
     constant = task.predict(task.default_opinion().expand(len(values), -1))
-    losses = task.row_losses(predictions, values)
-    mean = float(weights @ losses)
-    margin = 2 * float(np.linalg.norm(weights * (losses - mean)))
+    mean, error = _mean_and_error(task.row_losses(predictions, values), weights)
+    margin = 2 * error
     return Score(
         task.loss_name,
         task.from_mean_loss(mean),

@@ -5,9 +5,9 @@ from typing import Literal
 
 from torch import nn
 
-from corral.core import Recipe
+from corral.core import LinearSchedule, Recipe
 from corral.models.tabular import Architecture
-from corral.regularizers import EMA, L2, Dropout, WeightDecay
+from corral.regularizers import EMA, L2, Dropout, InputNoise, MeanTeacher, SwapNoise, WeightDecay
 from corral.tuning.tables.candidates import Candidate
 from corral.tuning.tables.problem import Problem
 
@@ -16,6 +16,7 @@ Effort = Literal["fast", "default", "high"]
 _MOST_LOOKUPS = 128
 _LEVEL_PRECISION = 4
 _ROWS_BEFORE_WIDENING = 50_000
+_FEWEST_UNLABELLED = 0.25  # for each labelled row; fewer could not repay the time
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,28 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class Teaching:
+    """How a style changes to learn from unlabelled rows as well, under a ``MeanTeacher``.
+
+    Attributes:
+        noise: The rate of ``SwapNoise`` and the deviation of ``InputNoise`` for the student.
+        length: A factor on the steps.
+        growth: A factor on the width and the depth.
+    """
+
+    strength: float
+    noise: float
+    length: int = 2
+    growth: int = 1
+
+
+@dataclass(frozen=True)
 class Style:
     """A population before it is sized to a table. ``length`` scales its steps."""
 
     architecture: Architecture
     variants: tuple[Variant, ...]
+    teaching: Teaching
     length: float = 1.0
 
 
@@ -52,6 +70,7 @@ class Plan:
 _SMOOTH = Style(
     Architecture(width=80, depth=3, step_functions=2, ranked=0.0, quantiles=1),
     (Variant(decay=0.05, dropout=0.0, lookup_rate=0.004), Variant(decay=0.1, dropout=0.1, lookup_rate=0.001)),
+    Teaching(strength=2.0, noise=0.15),
     length=0.9,
 )
 # On ranks, with lookups that learn fast: for skewed columns, thresholds and outliers, where trees do well.
@@ -61,11 +80,13 @@ _SHARP = Style(
         Variant(decay=0.05, dropout=0.05, lookup_rate=0.02),
         Variant(decay=0.2, dropout=0.15, lookup_rate=0.005),
     ),
+    Teaching(strength=2.0, noise=0.1),
 )
 # Shallow and strongly decayed: for noisy tables with little more than a linear signal.
 _PLAIN = Style(
     Architecture(width=32, depth=1, step_functions=0, ranked=0.0, quantiles=1),
     (Variant(decay=0.5, dropout=0.0, lookup_rate=0.02), Variant(decay=1.5, dropout=0.1, lookup_rate=0.005)),
+    Teaching(strength=3.0, noise=0.15, length=4, growth=2),
     length=0.5,
 )
 
@@ -77,14 +98,17 @@ PLANS: dict[Effort, Plan] = {
 
 
 def candidates_for(problem: Problem, plan: Plan, recipe: Recipe | None = None) -> list[Candidate]:
-    """The plan's styles, sized to the problem. A given ``recipe`` takes the place of each one's own."""
+    """The plan's styles, sized to the problem. A given ``recipe`` takes the place of each one's own.
+
+    With enough unlabelled rows and no recipe, each style comes once more at the end, to learn from them.
+    """
     if not problem.learned or not len(problem.judged) or not problem.layout.numbers + problem.layout.flags:
         return []
     rows, binned = problem.training_rows, len(problem.layout.bin_counts)
     batch_size = min(max(rows // 5, 16), 256 if rows < _ROWS_BEFORE_WIDENING else 512)
     steps = plan.length * max(6.5 * rows**0.5, 30)
     breadth = plan.breadth * min(max(rows / _ROWS_BEFORE_WIDENING, 1) ** 0.25, 3)
-    candidates = []
+    candidates, taught = [], []
     for style in plan.styles:
         architecture = replace(
             style.architecture,
@@ -97,7 +121,21 @@ def candidates_for(problem: Problem, plan: Plan, recipe: Recipe | None = None) -
             candidates.append(
                 Candidate(own, *shape, muon_rate=variant.muon_rate, lookup_rate=variant.lookup_rate)
             )
-    return candidates
+        taught.append(_taught(candidates[-plan.variants], style.teaching))
+    return candidates + taught * (recipe is None and has_enough_unlabelled(problem))
+
+
+def has_enough_unlabelled(problem: Problem) -> bool:
+    spare = 0 if problem.unlabelled is None else len(problem.unlabelled.numbers)
+    return spare >= _FEWEST_UNLABELLED * len(problem.weights)
+
+
+def _taught(candidate: Candidate, teaching: Teaching) -> Candidate:
+    steps, shape = candidate.steps * teaching.length, candidate.architecture
+    rising = LinearSchedule(0.0, teaching.strength, max(steps // 3, 1))
+    teacher = MeanTeacher(rising, augment=(SwapNoise(teaching.noise), InputNoise(teaching.noise)), decay=0.9)
+    shape = replace(shape, width=shape.width * teaching.growth, depth=shape.depth * teaching.growth)
+    return replace(candidate, recipe=Recipe(candidate.recipe, teacher), architecture=shape, steps=steps)
 
 
 def _recipe(variant: Variant, problem: Problem) -> Recipe:

@@ -47,6 +47,7 @@ class Problem:
     Attributes:
         values: Each target as class indices (-1 for a gap) or as float64 (NaN for a gap).
         weights: Each row's weight, with a mean of about 1.
+        unlabelled: The inputs of the rows that have no target, if there are any.
     """
 
     inputs: Encoded
@@ -55,6 +56,7 @@ class Problem:
     values: Sequence[np.ndarray]
     weights: np.ndarray
     splits: Sequence[Split]
+    unlabelled: Encoded | None = None
 
     @property
     def device(self) -> torch.device:
