@@ -5,7 +5,6 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
 import torch
@@ -123,7 +122,7 @@ class PseudoLabels(SelfTaught):
         self.require_within("threshold", "[0, 1)")
         if self.shares is not None and not (
             isinstance(self.shares, tuple)
-            and all(isinstance(s, Real) and 0 < s < math.inf for s in self.shares)
+            and all(isinstance(s, int | float) and 0 < s < math.inf for s in self.shares)
         ):
             raise CorralError(f"shares must be a positive number for each class, but got {self.shares!r}.")
 
