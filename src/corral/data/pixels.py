@@ -143,7 +143,7 @@ def _with_channels(images: np.ndarray) -> np.ndarray:
     ):
         raise CorralError(
             f"An image is an array of numbers [height, width], with 1, 3 or 4 channels after or 1 or 3 "
-            f"before, but got {images.dtype} of shape {list(images.shape[1:])}. Reshape flat rows into images."
+            f"before, but got {images.dtype} of shape {list(images.shape[1:])}. Reshape flat rows."
         )
     return images
 
