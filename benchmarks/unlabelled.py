@@ -57,7 +57,7 @@ def make_network() -> nn.Module:
 def with_network(digits: Digits, seed: int, *terms: corral.Regularizer) -> Tensor:
     torch.manual_seed(seed)
     torch.set_flush_denormal(True)  # a confident network's gradients underflow, which is slow
-    known, augmentation = digits.y >= 0, (corral.Affine(1.3), corral.Cutout(0.3), corral.InputNoise(0.1))
+    known, augmentation = digits.y >= 0, (corral.Affine(1.3), corral.InputNoise(0.1))
     spare = DataLoader(TensorDataset(digits.x[~known]), 64, shuffle=True, drop_last=True)
     run = corral.train(
         make_network(),
@@ -74,8 +74,8 @@ def with_network(digits: Digits, seed: int, *terms: corral.Regularizer) -> Tenso
 
 
 def with_unlabelled(digits: Digits, seed: int) -> Tensor:
-    guesses = corral.PseudoLabels(corral.LinearSchedule(0.0, 2.0, STEPS // 2), shares=[0.1] * 10)
-    return with_network(digits, seed, guesses, corral.VAT(2.5, weight=2.0))
+    guesses = corral.PseudoLabels(corral.LinearSchedule(0.0, 2.0, STEPS // 3), shares=[0.1] * 10)
+    return with_network(digits, seed, guesses, corral.VAT(2.2, weight=3.0))
 
 
 def with_label_spreading(digits: Digits, seed: int) -> Tensor:

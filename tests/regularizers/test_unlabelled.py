@@ -95,7 +95,10 @@ def test_known_shares_keep_one_class_from_swallowing_the_others():
         objective(x[:2], torch.tensor([0, 1]), unlabelled=x)
         optimizer.step()
     steered = (model(x) + objective.state["PseudoLabels"].offsets).softmax(1).mean(0)
-    assert_close(steered, torch.tensor([0.25, 0.5, 0.25]), atol=0.01, rtol=0)
+    wanted = torch.tensor([0.25, 0.5, 0.25])
+    assert model(x).softmax(1).mean(0)[0] > 0.6
+    assert_close(steered, wanted, atol=0.12, rtol=0)
+    assert_close(objective.state["PseudoLabels"].offsets[0], 5 * (1 - steered / wanted), atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("shift", [corral.Mirror(1.0), corral.Shift(2, padding="zeros")], ids=label)

@@ -19,7 +19,8 @@ from corral.errors import CorralError
 from corral.regularizers.averages import EMA
 
 _STEPS_BEFORE_WARNING = 500
-_OFFSET_RATE, _MOST_OFFSET = 0.1, 6.0
+_STEERING_GAIN = 5.0  # finite, so that shares that are a little wrong force few wrong guesses
+_STEERING_RATE = 0.02
 
 Transforms = BatchTransform | tuple[BatchTransform, ...]
 
@@ -105,8 +106,8 @@ class PseudoLabels(SelfTaught):
 
     Args:
         threshold: The probability that a class needs.
-        shares: How common each class is among those inputs, if known. Offsets on the logits then steer
-            the guesses to these shares, so that one class cannot swallow another. For one ``cross_entropy``.
+        shares: Roughly how common each class is among those inputs. Offsets on the logits then steer
+            the guesses towards these shares, so that one class cannot swallow another. For one ``cross_entropy``.
         augment: Batch transforms for the student. By default, the recipe's own, less those that mix examples.
 
     Sohn et al., "FixMatch", 2020.
@@ -180,9 +181,7 @@ class PseudoLabels(SelfTaught):
         found = torch.vmap(view.unlabelled_mean, in_dims=-1, out_dims=1)(steered.exp())
         wanted = offsets.new_tensor(shares) / sum(shares)
         excess = (found / wanted - 1).clamp_(max=1).nan_to_num_()
-        offsets.sub_(excess, alpha=_OFFSET_RATE).sub_(offsets.mean(1, keepdim=True)).clamp_(
-            -_MOST_OFFSET, _MOST_OFFSET
-        )
+        offsets.lerp_(-_STEERING_GAIN * excess, _STEERING_RATE)
         return steered
 
     def _guess(self, loss: Loss, prediction: Tensor) -> Tensor:
