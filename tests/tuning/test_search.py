@@ -207,13 +207,13 @@ def test_a_loaders_subset_is_kept_to():
     assert rows_seen(loader)[-1][0] == set(x[:200, 0].tolist())
 
 
-def test_unlabelled_rows_are_tried_with_vat():
+def test_unlabelled_rows_are_tried_with_each_term_that_reads_them():
     run = partial(quick, Perceptron, noisy(60), lr=0.01)
     found, other = run(unlabelled=noisy(300, seed=1)[0]), run(unlabelled=noisy(300, seed=2)[0])
-    with_vat = found.trials.VAT > 0
-    assert with_vat.any()
-    assert (found.trials.score[:4] != other.trials.score[:4]).equals(with_vat[:4])
-    used = any(isinstance(part, corral.VAT) for part in found.recipe)
+    tried = found.trials[["VAT", "MeanTeacher", "PseudoLabels"]] > 0
+    assert tried.any().all()
+    assert (found.trials.score[:4] != other.trials.score[:4]).equals(tried.any(axis=1)[:4])
+    used = any(part.reads_unlabelled for part in found.recipe)
     assert ("unlabelled rows helped" in " ".join(found.notes)) == used
     assert "VAT" not in run().trials
 

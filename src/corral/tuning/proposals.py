@@ -17,6 +17,7 @@ from corral.tuning.lab import Job, Lab, concatenated
 from corral.tuning.material import Fold
 from corral.tuning.space import Range, Space
 from corral.tuning.symmetries import Neighbours
+from corral.tuning.traits import has_classes
 
 _SAMPLE_ROWS, _SAMPLE_CELLS, _SAMPLE_SIDE = 1500, 30_000_000, 48
 
@@ -40,7 +41,7 @@ def propose(lab: Lab) -> Space:
         elif floats:
             ranges += _for_vectors(model, floats[0])
         if lab.unlabelled is not None:
-            ranges += _for_unlabelled(floats)
+            ranges += _for_unlabelled(floats, has_classes(lab.loss))
         if not _takes_step(lab, *(each.part for each in ranges)):
             ranges = [each for each in ranges if _takes_step(lab, each.part)]
     return Space(*ranges, notes=notes)
@@ -116,13 +117,17 @@ def _for_images(lab: Lab, batch: Examples) -> tuple[list[Range], list[str]]:
     return ranges, notes
 
 
-def _for_unlabelled(floats: list[Tensor]) -> Iterator[Range]:
+def _for_unlabelled(floats: list[Tensor], classes: bool) -> Iterator[Range]:
     """The parts that learn from inputs without targets."""
     if floats:
         distance = _spread(floats[0]) * floats[0][0].numel() ** 0.5
         yield _scaled(parts.VAT(0.2), 0.03, 0.8, distance, usual=False)
     else:
         yield Range(parts.VAT(2.0, on=nn.Embedding), 0.3, 10.0, usual=False)
+    # These two take their augmentation and noise from the rest of the recipe.
+    yield Range(parts.MeanTeacher(1.0, decay=0.9), 0.2, 8.0, usual=False)
+    if classes:
+        yield Range(parts.PseudoLabels(1.0, threshold=0.8), 0.2, 4.0, usual=False)
 
 
 def _spread(x: Tensor) -> float:
