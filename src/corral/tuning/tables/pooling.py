@@ -99,7 +99,7 @@ class Pool(NamedTuple):
 
 
 def choose_pool(judge: Judge, newcomers: Judge | None = None) -> Pool:
-    """The judge's pool. That of the ``newcomers`` gets half if this helps by over a standard error.
+    """The judge's pool. That of the ``newcomers`` gets half if this helps by two standard errors.
 
     With few labels, one selection over both would follow the noise in the held-out rows.
     """
@@ -112,7 +112,7 @@ def choose_pool(judge: Judge, newcomers: Judge | None = None) -> Pool:
     together = task.predict(judge.cross_fitted_opinion.lerp(newcomers.cross_fitted_opinion, 0.5))
     gains = task.row_losses(judge.cross_fitted(), judge.values) - task.row_losses(together, judge.values)
     gain, error = _mean_and_error(gains, weights / weights.sum())
-    if not gain > error:
+    if not gain > 2 * error:
         return alone
     others, factor = newcomers.pool()
     own, others = shares * sharpness, others * factor
