@@ -2,8 +2,8 @@
 
     python benchmarks/unlabelled.py FOLDER [--seeds 0 1 2] [--methods semi-supervised labels-alone]
 
-FOLDER holds ``mnist.npz``. A seed draws ten labels of each class. There is no validation set: the last
-weights' average is scored. ``--develop`` scores on the last 10,000 training images, which it leaves out.
+FOLDER holds ``mnist.npz``. A seed draws ten labels of each class. There is no validation set: the mean
+of three small networks is scored. ``--develop`` scores on the last 10,000 training images, left out.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import corral
 
 HELD_OUT = 10_000
-STEPS, BATCH_SIZE = 3000, 25
+NETWORKS, STEPS, BATCH_SIZE = 3, 1000, 25
 
 
 class Digits(NamedTuple):
@@ -54,7 +54,7 @@ def make_network() -> nn.Module:
     return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def with_network(digits: Digits, seed: int, *terms: corral.Regularizer) -> Tensor:
+def train_network(digits: Digits, seed: int, *terms: corral.Regularizer) -> nn.Module:
     torch.manual_seed(seed)
     torch.set_flush_denormal(True)  # a confident network's gradients underflow, which is slow
     known, augmentation = digits.y >= 0, (corral.Affine(1.3), corral.InputNoise(0.1))
@@ -70,12 +70,18 @@ def with_network(digits: Digits, seed: int, *terms: corral.Regularizer) -> Tenso
         schedule=corral.flat_then_linear,
         seed=seed,
     )
-    return corral.Ensemble([run.model]).predict(digits.x_test).mean.argmax(1)
+    return run.model
+
+
+def with_networks(digits: Digits, seed: int, *terms: corral.Regularizer) -> Tensor:
+    """Several short runs, since a single one can settle on a wrong guess for a whole style of digit."""
+    networks = [train_network(digits, NETWORKS * seed + index, *terms) for index in range(NETWORKS)]
+    return corral.Ensemble(networks).predict(digits.x_test).mean.argmax(1)
 
 
 def with_unlabelled(digits: Digits, seed: int) -> Tensor:
-    guesses = corral.PseudoLabels(corral.LinearSchedule(0.0, 2.0, STEPS // 3), shares=[0.1] * 10)
-    return with_network(digits, seed, guesses, corral.VAT(2.2, weight=3.0))
+    guesses = corral.PseudoLabels(corral.LinearSchedule(0.0, 2.0, STEPS), shares=[0.1] * 10)
+    return with_networks(digits, seed, guesses, corral.VAT(2.2, weight=3.0))
 
 
 def with_label_spreading(digits: Digits, seed: int) -> Tensor:
@@ -93,7 +99,7 @@ def with_label_spreading(digits: Digits, seed: int) -> Tensor:
 
 METHODS: dict[str, Callable[[Digits, int], Tensor]] = {
     "semi-supervised": with_unlabelled,
-    "labels-alone": with_network,
+    "labels-alone": with_networks,
     "label-spreading": with_label_spreading,
 }
 
