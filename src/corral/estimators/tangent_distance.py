@@ -32,7 +32,7 @@ class TangentDistanceClassifier(ClassifierMixin, BaseEstimator):
         smooth: The smoothing, in pixels, of the images that are compared.
         ridge: The cost of moving along the tangents, which holds only for short moves.
         candidates: How many of the nearest rows by Euclidean distance are compared. ``None`` is all.
-        batch_size: Queries at a time. By default it is chosen to keep working memory near 100 MB.
+        batch_size: Queries at a time. By default it is chosen to bound working memory.
 
     Simard et al., "Efficient pattern recognition using a new transformation distance", 1993.
 
