@@ -8,6 +8,7 @@ number of epochs, on standardised inputs. Loss is test log loss; time is fit plu
 
 import argparse
 import contextlib
+import io
 import json
 import logging
 import time
@@ -50,7 +51,7 @@ def with_torchensemble(x: Tensor, y: Tensor, new: Tensor, seed: int, jobs: int) 
     model = TorchBagging(Perceptron, MEMBERS, shape, cuda=False, n_jobs=jobs)
     model.set_optimizer("Adam", lr=RATE)
     loader = DataLoader(TensorDataset(x, y), BATCH_SIZE, shuffle=True)
-    with contextlib.redirect_stdout(None):
+    with contextlib.redirect_stdout(io.StringIO()):
         model.fit(loader, epochs=EPOCHS, log_interval=10**9, save_model=False)
     return model.predict(new).numpy()
 

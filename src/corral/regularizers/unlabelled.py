@@ -107,7 +107,7 @@ class PseudoLabels(SelfTaught):
     Args:
         threshold: The probability that a class needs.
         shares: Roughly how common each class is among those inputs. Offsets on the logits then steer
-            the guesses towards these shares, so that one class cannot swallow another. For one ``cross_entropy``.
+            the guesses towards these shares, so that no class swallows another. For one cross-entropy.
         augment: Batch transforms for the student. By default, the recipe's own, less those that mix examples.
 
     Sohn et al., "FixMatch", 2020.
