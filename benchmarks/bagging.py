@@ -8,6 +8,7 @@ number of epochs, on standardised inputs. Loss is test log loss; time is fit plu
 
 import argparse
 import contextlib
+import importlib
 import io
 import json
 import logging
@@ -108,4 +109,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # By its own name, so that the peers' worker processes can unpickle the network.
+    importlib.import_module("bagging").main()
