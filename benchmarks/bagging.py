@@ -4,6 +4,7 @@
 
 FOLDER is that of ``tables.py``. All three train the same network with Adam at the same rate, batch size and
 number of epochs, on standardised inputs. Loss is test log loss; time is fit plus predict.
+Install torchensemble with ``pip install --no-deps``: it asks for torchvision, which it does not need here.
 """
 
 import argparse

@@ -87,6 +87,7 @@ def test_a_time_limit_cuts_the_run():
     [
         ({"data": (torch.zeros(4, 8), torch.zeros(3))}, r"length, but got \[3, 4\]"),
         ({"data": torch.zeros(4, 8)}, r"\(x, y\)"),
+        ({"data": (torch.zeros(4, 8), torch.full((4,), -100))}, "label"),
         ({"refit": "steps"}, "needs valid="),
         ({"refit": "again"}, "must be one of"),
         ({"lr": [0.1, 0.2]}, "population of 2"),

@@ -87,13 +87,6 @@ class CorralEstimator(BaseEstimator):
                 f"n_jobs must be a count of cores, -1 for all, or None, but got {self.n_jobs!r}."
             )
 
-    def _seed(self) -> int:
-        if self.random_state is None:
-            return int(np.random.default_rng().integers(2**31))
-        if isinstance(self.random_state, Integral):
-            return int(self.random_state) % 2**63
-        return int(check_random_state(self.random_state).randint(2**31))
-
     @contextmanager
     def _progress_bar(self, total: float) -> Iterator[Callable[..., None]]:
         """Yields a function that moves the bar on, by 1 unless told otherwise."""
@@ -106,6 +99,15 @@ class CorralEstimator(BaseEstimator):
         with Progress(console=Console(stderr=True), transient=True) as progress:
             task = progress.add_task("Training", total=total)
             yield lambda amount=1: progress.advance(task, amount)
+
+
+def seed_from(random_state: int | np.random.RandomState | None) -> int:
+    """A seed for one fit. ``None`` gives a new one, without touching any global generator."""
+    if random_state is None:
+        return int(np.random.default_rng().integers(2**31))
+    if isinstance(random_state, Integral):
+        return int(random_state) % 2**63
+    return int(check_random_state(random_state).randint(2**31))
 
 
 def load(path: PathLike) -> Any:

@@ -15,7 +15,7 @@ from corral.core.randomness import seeded
 from corral.data.pixels import PixelFormat, as_images
 from corral.ensembles.calibration import fit_sharpness
 from corral.errors import CorralError
-from corral.estimators.base import CorralEstimator
+from corral.estimators.base import CorralEstimator, seed_from
 from corral.estimators.labels import (
     TargetColumn,
     classes_from_json,
@@ -83,7 +83,7 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
             checkpoint: A file of finished trials, from which a fit with the same seed resumes after a kill.
         """
         self._check_parameters()
-        budget, seed, images = Budget(self.time_limit), self._seed(), as_images(X)
+        budget, seed, images = Budget(self.time_limit), seed_from(self.random_state), as_images(X)
         target, pixels = _read_labels(y, len(images)), PixelFormat.fit(images)
         if target.classes is None or len(target.classes) < 2:
             raise CorralError(f"A classifier needs two or more classes, but y has only {target.classes}.")

@@ -15,7 +15,7 @@ from corral.core.randomness import seeded
 from corral.ensembles.combined import outputs_of
 from corral.errors import CorralError
 from corral.estimators.arrays import check_not_negative, check_whole, read_labels, read_rows
-from corral.estimators.base import CorralEstimator
+from corral.estimators.base import seed_from
 from corral.regularizers import InputNoise, JacobianPenalty, TangentProp, WeightDecay, encoder_tangents, share
 from corral.training import flat_then_linear, train
 from corral.training.hardware import choose_device
@@ -89,7 +89,7 @@ class ManifoldTangentClassifier(ClassifierMixin, BaseEstimator):
         classes: Any = target.classes
         if len(classes) < 2:
             raise CorralError(f"A classifier needs two classes or more, but y has one class: {classes[0]!r}.")
-        seed, device = CorralEstimator(random_state=self.random_state)._seed(), choose_device(self.device)
+        seed, device = seed_from(self.random_state), choose_device(self.device)
         steps = self.steps or max(round(_STEPS_PER_ROOT_ROW * len(rows) ** 0.5), _FEWEST_STEPS)
         with torch.inference_mode(False), seeded(seed):
             self._find_components(rows)

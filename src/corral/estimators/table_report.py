@@ -14,6 +14,7 @@ from corral.data.encoding import Encoder
 from corral.data.schema import Schema, as_frame
 from corral.data.splits import group_codes
 from corral.errors import CorralError
+from corral.estimators.base import seed_from
 from corral.estimators.labels import read_amounts, read_classes, read_weights, target_frame
 from corral.estimators.preparation import Rows, prepare
 from corral.report.contents import Report
@@ -47,7 +48,7 @@ def table_report(
 ) -> Report:
     """Measure what each part of the estimator's leading recipe bought, on the rows that ``fit`` had."""
     check_is_fitted(estimator)
-    model, device, seed = estimator.model_, choose_device(estimator.device), estimator._seed()
+    model, device, seed = estimator.model_, choose_device(estimator.device), seed_from(estimator.random_state)
     rows = _read_rows(model, X, y, sample_weight, groups, times).usable()
     encoder, problem = prepare(rows, None, model.schema.cardinalities, FOLDS, seed, device)
     title = f"{len(rows.weights):,} rows of {len(model.schema.used_columns):,} columns"

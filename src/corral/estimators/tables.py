@@ -16,7 +16,7 @@ from corral.core import Recipe
 from corral.data.features import Features
 from corral.data.schema import Schema, as_frame
 from corral.errors import CorralError
-from corral.estimators.base import CorralEstimator
+from corral.estimators.base import CorralEstimator, seed_from
 from corral.estimators.labels import TargetColumn, read_amounts, read_classes, read_weights, target_frame
 from corral.estimators.preparation import Rows, prepare
 from corral.estimators.saving import PathLike
@@ -72,7 +72,7 @@ class CorralTableModel(CorralEstimator):
             schema: How to read the columns, if ``Schema.infer(X)`` needs options.
         """
         self._check_parameters()
-        budget, plan, seed = Budget(self.time_limit), PLANS[self.effort], self._seed()
+        budget, plan, seed = Budget(self.time_limit), PLANS[self.effort], seed_from(self.random_state)
         device, frame = choose_device(self.device), as_frame(X)
         if schema is None:
             schema = Schema.infer(frame)

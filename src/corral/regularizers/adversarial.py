@@ -84,13 +84,15 @@ class _Region:
         return self.project(list(map(torch.addcmul, shifts, directions, lengths)))
 
     def project(self, shifts: list[Tensor]) -> list[Tensor]:
+        """The nearest allowed shifts; those given may be overwritten."""
         if self.attack.norm == "l2":
             factors = (self.radius[:, None] / example_norms(shifts).clamp_min(1e-30)).clamp(max=1)
             shifts = [each * per_member(factors, each) for each in shifts]
         else:
             radii = [per_member(self.radius, each) for each in shifts]
             shifts = [
-                each.minimum(radius).maximum(-radius) for each, radius in zip(shifts, radii, strict=True)
+                each.clamp_max_(radius).clamp_min_(-radius)
+                for each, radius in zip(shifts, radii, strict=True)
             ]
         return (
             [each.clamp(*room) for each, room in zip(shifts, self.room, strict=True)] if self.room else shifts

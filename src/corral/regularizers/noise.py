@@ -11,7 +11,9 @@ from corral.regularizers.pixels import is_channels_last
 
 
 class InputNoise(BatchTransform):
-    """Adds N(0, σ²) to every floating-point input. For a linear model this is ``L2`` with α = σ².
+    """Adds N(0, σ²) to every floating-point input.
+
+    For a linear model under ``"mse"`` this is ``L2`` with α = 2σ².
 
     Bishop, "Training with noise is equivalent to Tikhonov regularization", 1995.
     """

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from corral.core import Population, Recipe, Regularizer
-from corral.core.losses import LossSpec
+from corral.core.losses import LossSpec, require_labels
 from corral.core.randomness import seeded
 from corral.errors import CorralError
 from corral.training.batches import Data, Source, joined
@@ -95,6 +95,8 @@ def train(
         model.train()
     setup = Setup(recipe, loss, optimizer, lr, schedule, batch_size, seed, unlabelled, bfloat16)
     source = setup.source(model, data)
+    if source.held is not None:
+        require_labels(source.held.y)
     validation = None if valid is None else setup.source(model, valid)
     everything = setup.source(model, joined(data, valid)) if refit else source
     initial = copy.deepcopy(model.state_dict()) if refit in ("steps", "epochs") else None

@@ -14,7 +14,7 @@ from corral.tuning.tables.problem import Problem
 Effort = Literal["fast", "default", "high"]
 
 _MOST_LOOKUPS = 128
-_LEVEL_PRECISION = 4
+_LEVEL_PRECISION = 0.25
 _ROWS_BEFORE_WIDENING = 50_000
 _FEWEST_UNLABELLED = 0.25  # for each labelled row; fewer could not repay the time
 
