@@ -23,7 +23,6 @@ nav:
       - training.md
       - search.md
       - report.md
-      - tasks.md
       - frameworks.md
   - Without a model:
       - estimators.md
@@ -31,6 +30,11 @@ nav:
       - images.md
       - command-line.md
       - saved-models.md
+  - More than labels:
+      - unlabelled.md
+      - tasks.md
+      - ensembles.md
+      - tangents.md
   - Reference:
       - api.md
       - benchmarks.md
