@@ -128,8 +128,10 @@ class PseudoLabels(SelfTaught):
             raise CorralError(f"shares must be a positive number for each class, but got {self.shares!r}.")
 
     def initial_state(self, weights: dict[WeightSite, Tensor], members: int) -> State:
-        offsets = torch.zeros(members, len(self.shares or ()))
-        return _Acceptance(acceptance=torch.zeros(members), best=torch.zeros(members), offsets=offsets)
+        state = _Acceptance(best=torch.zeros(members), offsets=torch.zeros(members, len(self.shares or ())))
+        # A reading of the last call, as ``terms`` is, so it is not saved.
+        state.register_buffer("acceptance", torch.zeros(members), persistent=False)
+        return state
 
     def term(self, view: View, strength: Tensor) -> Tensor:
         criterion = view.criterion
