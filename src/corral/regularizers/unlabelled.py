@@ -129,7 +129,8 @@ class PseudoLabels(SelfTaught):
 
     def initial_state(self, weights: dict[WeightSite, Tensor], members: int) -> State:
         state = _Acceptance(best=torch.zeros(members), offsets=torch.zeros(members, len(self.shares or ())))
-        # A reading of the last call, as ``terms`` is, so it is not saved.
+        # Readings of the last call, as ``terms`` are, so they are not saved.
+        state.register_buffer("excess", torch.zeros_like(state.get_buffer("offsets")), persistent=False)
         state.register_buffer("acceptance", torch.zeros(members), persistent=False)
         return state
 
@@ -162,6 +163,7 @@ class PseudoLabels(SelfTaught):
         return strength * total
 
     def advance(self, state: Any, weights: dict[WeightSite, Tensor], strength: Tensor) -> None:
+        state.offsets.lerp_(-_STEERING_GAIN * state.excess, _STEERING_RATE)
         state.best.clamp_(min=state.acceptance)
         state.steps += 1
         if state.steps == _STEPS_BEFORE_WARNING and not state.best.any():
@@ -172,7 +174,7 @@ class PseudoLabels(SelfTaught):
             )
 
     def _steered(self, view: View, losses: list[Any], prediction: Tensor, shares: Sequence[float]) -> Tensor:
-        """Add the offsets, and then raise those of the classes that were guessed too seldom."""
+        """Add the offsets, and note which classes were guessed too often, for the step to lower theirs."""
         if len(losses) != 1 or not isinstance(losses[0], CrossEntropy) or prediction.shape[-1] != len(shares):
             raise CorralError(
                 f"{self!r} needs one cross_entropy task of {len(shares)} classes, but has {len(losses)} "
@@ -182,8 +184,7 @@ class PseudoLabels(SelfTaught):
         steered = (prediction + offsets.view(len(offsets), *[1] * (prediction.ndim - 2), -1)).log_softmax(-1)
         found = torch.vmap(view.unlabelled_mean, in_dims=-1, out_dims=1)(steered.exp())
         wanted = offsets.new_tensor(shares) / sum(shares)
-        excess = (found / wanted - 1).clamp_(max=1).nan_to_num_()
-        offsets.lerp_(-_STEERING_GAIN * excess, _STEERING_RATE)
+        view.state.excess.copy_((found / wanted - 1).clamp_(max=1).nan_to_num_())
         return steered
 
     def _guess(self, loss: Loss, prediction: Tensor) -> Tensor:
