@@ -19,9 +19,10 @@ class RandomState:
         self.accelerator = torch.get_device_module(device).get_rng_state(device) if has_generator else None
 
     def restore(self) -> None:
-        torch.set_rng_state(self.cpu)
-        if self.accelerator is not None:
-            torch.get_device_module(self.device).set_rng_state(self.accelerator, self.device)
+        with _DEFAULT_GENERATORS:  # or it would rewind another thread's ``seeded_alone`` block
+            torch.set_rng_state(self.cpu)
+            if self.accelerator is not None:
+                torch.get_device_module(self.device).set_rng_state(self.accelerator, self.device)
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
