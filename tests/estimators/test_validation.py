@@ -15,7 +15,7 @@ from corral.estimators.preparation import Rows, prepare
 from corral.training.loop import Loop
 from corral.training.parallel import Budget
 from corral.tuning.tables.candidates import Candidate, start_loop
-from corral.tuning.tables.fitting import train_candidates
+from corral.tuning.tables.dispatch import train_candidates
 from corral.tuning.tables.pooling import Judge
 from corral.tuning.tables.portfolio import PLANS, candidates_for
 from tests.estimators.tables import mixed_table

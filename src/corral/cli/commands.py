@@ -85,6 +85,9 @@ def fit(
     jobs: Annotated[
         int | None, typer.Option(metavar="N", help="How many cores to use; all by default.")
     ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Train on the workers of this Dask scheduler.")
+    ] = None,
 ) -> None:
     """Fit a model, and estimate how well it does on new data."""
     from corral.cli.fitting import FitRequest, fit_data
@@ -99,7 +102,7 @@ def fit(
         "device": device,
         "n_jobs": jobs,
     }
-    fit_data(FitRequest(data, out, roles, reading, settings, report))
+    fit_data(FitRequest(data, out, roles, reading, settings, report, scheduler))
 
 
 @app.command()

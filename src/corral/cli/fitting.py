@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from corral.data.roles import Roles, read_training_table
 from corral.errors import CorralError
 from corral.estimators import CorralClassifier, CorralImageClassifier, CorralRegressor, CorralTableModel
 from corral.estimators.saving import REPORT_FILE, check_destination
+from corral.training.cluster import on_cluster
 
 _INTERRUPTED = 130
 
@@ -33,11 +35,13 @@ class FitRequest:
     reading: Reading
     settings: dict[str, Any]
     report: bool = True
+    scheduler: str | None = None
 
 
 def fit_data(request: FitRequest) -> None:
     check_destination(request.out)
-    (_fit_images if is_image_data(request.data) else _fit_table)(request)
+    with nullcontext() if request.scheduler is None else on_cluster(request.scheduler):
+        (_fit_images if is_image_data(request.data) else _fit_table)(request)
 
 
 def _fit_table(request: FitRequest) -> None:

@@ -72,10 +72,8 @@ class Bound:
 
 def member_strengths(part: Any, step: int, members: int, like: Tensor) -> Tensor:
     """``[K]``: the part's strength for each member at ``step``."""
-    values = torch.tensor(
-        part.strengths_at(step), dtype=torch.promote_types(like.dtype, torch.float32), device=like.device
-    )
-    return values.expand(members).contiguous()
+    values = torch.tensor(part.strengths_at(step), dtype=torch.promote_types(like.dtype, torch.float32))
+    return values.expand(members).contiguous().to(like.device, non_blocking=True)
 
 
 def bind(recipe: Recipe, network: Network, seeds: Sequence[int] | None) -> list[Bound]:

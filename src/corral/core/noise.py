@@ -20,8 +20,9 @@ _INTEGER_WIDTHS = ((torch.int8, 8), (torch.int16, 16), (torch.int32, 32))
 class Noise:
     """What a regularizer draws from. Shapes include the member axis.
 
-    With ``seeds``, a member's draws do not depend on who else is in the population. Without them
-    they come from torch's default generator, as those of ``nn.Dropout`` do.
+    With ``seeds``, a member's draws on the CPU do not depend on who else is in the population. On an
+    accelerator the members share one stream, as a kernel for each would cost more than their step.
+    Without seeds, draws come from torch's default generator, as those of ``nn.Dropout`` do.
     """
 
     def __init__(self, device: torch.device, seeds: Sequence[int] | None = None) -> None:
@@ -31,7 +32,10 @@ class Noise:
     def _generators(self, members: int) -> list[torch.Generator | None]:
         if self.seeds is None:
             return [None] * members
-        if not self._made:
+        if not self._made and self.device.type != "cpu":
+            home = "cpu" if self.device.type == "meta" else self.device  # meta has no generator
+            self._made = [torch.Generator(home).manual_seed(hash(tuple(self.seeds)) % 2**63)] * members
+        elif not self._made:
             self._made = [torch.Generator(self.device).manual_seed(seed) for seed in self.seeds]
         return self._made
 
@@ -42,6 +46,8 @@ class Noise:
         values = torch.empty(shape, dtype=dtype, device=self.device)
         if self.seeds is None:
             sampler(values)
+        elif self.device.type != "cpu":
+            sampler(values, generator=self._generators(shape[0])[0])
         else:
             for row, generator in zip(values.unbind(), self._generators(shape[0]), strict=True):
                 sampler(row, generator=generator)

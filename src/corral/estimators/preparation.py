@@ -1,6 +1,6 @@
 """From what a user passes to ``fit`` to a problem that can be trained on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +9,16 @@ import torch
 
 from corral.data.encoding import Encoded, Encoder
 from corral.data.features import Features
+from corral.data.schema import Schema
 from corral.data.splits import assign_folds, forward_blocks
 from corral.errors import CorralError
-from corral.estimators.labels import TargetColumn
+from corral.estimators.labels import TargetColumn, read_amounts, read_classes, read_weights, target_frame
 from corral.tuning.tables.problem import Problem, Split, by_folds, by_validation_set, forward_in_time
 from corral.tuning.tables.tasks import Amounts, Classes, Task
 
 _TIME_BLOCKS = 6
 _AMOUNT_STRATA = 10
+_FOLD_ROWS, _MOST_FOLDS = 10_000, 50  # more held-out rows would be worth more as training rows
 
 
 class Rows(NamedTuple):
@@ -29,8 +31,8 @@ class Rows(NamedTuple):
     times: Any = None
 
     def usable(self) -> "Rows":
-        """The rows that have a weight and at least one target."""
-        keep = (self.weights > 0) & np.any([target.present for target in self.targets], axis=0)
+        """The rows that are ``counted``."""
+        keep = self.counted
         for name, values in (("groups", self.groups), ("times", self.times)):
             if values is not None and np.shape(values) != keep.shape:
                 raise CorralError(
@@ -45,15 +47,34 @@ class Rows(NamedTuple):
         return Rows(self.features[keep], targets, self.weights[keep], groups, times)
 
     @property
+    def counted(self) -> np.ndarray:
+        """Whether each row has a weight and at least one target."""
+        return (self.weights > 0) & np.any([target.present for target in self.targets], axis=0)
+
+    @property
     def unlabelled(self) -> np.ndarray:
         """The positions of the rows that have a weight and no target."""
-        return np.flatnonzero(
-            (self.weights > 0) & ~np.any([target.present for target in self.targets], axis=0)
-        )
+        return np.flatnonzero((self.weights > 0) & ~self.counted)
+
+
+def rows_like(
+    schema: Schema, classes: Mapping[str, np.ndarray | None], X: Any, y: Any, weights: Any, name: str = "y"
+) -> Rows:
+    """Further rows for known targets, given by name with their classes. ``name`` is for messages."""
+    features = schema.apply(X)
+    frame = target_frame(y, len(features)).rename(columns=str)
+    if frame.shape[1] != len(classes):
+        raise CorralError(f"{name} needs the {len(classes)} target(s) of the fit, but has {frame.shape[1]}.")
+    frame = frame[list(classes)] if sorted(frame.columns) == sorted(classes) else frame
+    targets = [
+        read_amounts(cells) if known is None else read_classes(cells, known)
+        for known, (_, cells) in zip(classes.values(), frame.items(), strict=True)
+    ]
+    return Rows(features, targets, read_weights(weights, len(features)))
 
 
 def prepare(
-    rows: Rows, valid: Rows | None, cardinalities: list[int], folds: int, seed: int, device: torch.device
+    rows: Rows, valid: Rows | None, cardinalities: list[int], members: int, seed: int, device: torch.device
 ) -> tuple[Encoder, Problem]:
     """Everything is learned from ``rows``; ``valid``, if given, is only ever judged on."""
     if sum(each is not None for each in (rows.groups, rows.times, valid)) > 1:
@@ -64,10 +85,10 @@ def prepare(
     tasks = [_task(target, rows.weights) for target in rows.targets]
     encoder = Encoder.fit(rows.features, cardinalities)
     if valid is None:
-        splits = _splits(rows, folds, seed)
+        splits = _splits(rows, members, seed)
     else:
         training_rows, rows = len(rows.weights), _joined(rows, valid.usable())
-        splits = by_validation_set(training_rows, len(rows.weights), folds)
+        splits = by_validation_set(training_rows, len(rows.weights), members)
         if not len(splits[0].held):
             raise CorralError("The validation set needs a row with a target, but it has none. Leave it out.")
 
@@ -91,18 +112,19 @@ def _task(target: TargetColumn, weights: np.ndarray) -> Task:
     return Classes.fit(target.values, weights, len(target.classes))
 
 
-def _splits(rows: Rows, count: int, seed: int) -> list[Split]:
+def _splits(rows: Rows, members: int, seed: int) -> list[Split]:
     if rows.times is not None:
         blocks = forward_blocks(rows.times, _TIME_BLOCKS)
         if not blocks.any():
             raise CorralError(
                 "Validation forward in time needs two or more times, but every row has the same."
             )
-        return forward_in_time(blocks, serving=count // 2)
+        return forward_in_time(blocks, serving=max(members // 2, 1))
     first = rows.targets[0]
     strata = first.values
     if first.classes is None:
         strata = first.values.argsort().argsort() * _AMOUNT_STRATA // len(strata)
+    count = max(members, min(len(strata) // _FOLD_ROWS, _MOST_FOLDS))
     folds = assign_folds(rows.features, n_folds=count, seed=seed, strata=strata, groups=rows.groups)
     if not folds.any():
         if rows.groups is not None:
@@ -115,7 +137,7 @@ def _splits(rows: Rows, count: int, seed: int) -> list[Split]:
         lone = np.bincount(strata + 1)[strata + 1] == 1
         if len(np.unique(folds[~lone])) == folds.max() + 1:
             folds[lone] = -1
-    return by_folds(folds)
+    return by_folds(folds, members)
 
 
 def _joined(first: Rows, second: Rows) -> Rows:

@@ -11,21 +11,18 @@ from sklearn.utils.validation import check_is_fitted
 
 from corral.core import Recipe
 from corral.data.encoding import Encoder
-from corral.data.schema import Schema, as_frame
+from corral.data.schema import Schema
 from corral.data.splits import group_codes
-from corral.errors import CorralError
 from corral.estimators.base import seed_from
-from corral.estimators.labels import read_amounts, read_classes, read_weights, target_frame
-from corral.estimators.preparation import Rows, prepare
+from corral.estimators.preparation import prepare, rows_like
 from corral.report.contents import Report
 from corral.training.hardware import choose_device
 from corral.training.parallel import count_workers
 from corral.tuning import ablation, findings
 from corral.tuning.tables.arms import FOLDS, Bench, member_splits
 from corral.tuning.tables.candidates import Candidate
-from corral.tuning.tables.ensemble import Team, build_network
-from corral.tuning.tables.portfolio import PLANS, candidates_for
-from corral.tuning.tables.problem import Problem
+from corral.tuning.tables.ensemble import Team
+from corral.tuning.tables.portfolio import candidates_for, plan_for
 from corral.tuning.tables.sparse_inputs import sparse_inputs
 from corral.tuning.tables.tasks import Classes
 
@@ -34,7 +31,6 @@ if TYPE_CHECKING:
     from corral.estimators.tables import CorralTableModel
 
 _WORK = 1.15  # times the fit's; the rest of the allowance goes to scoring, L1 and drawing
-_MEMBER_OVERHEAD = 8000  # a member's fixed cost, in weights
 
 
 def table_report(
@@ -49,20 +45,22 @@ def table_report(
     """Measure what each part of the estimator's leading recipe bought, on the rows that ``fit`` had."""
     check_is_fitted(estimator)
     model, device, seed = estimator.model_, choose_device(estimator.device), seed_from(estimator.random_state)
-    rows = _read_rows(model, X, y, sample_weight, groups, times).usable()
+    rows = rows_like(model.schema, dict(zip(model.names, model.classes, strict=True)), X, y, sample_weight)
+    rows = rows._replace(groups=groups, times=times).usable()
     encoder, problem = prepare(rows, None, model.schema.cardinalities, FOLDS, seed, device)
     title = f"{len(rows.weights):,} rows of {len(model.schema.used_columns):,} columns"
     nothing = Report(
         title, [], "", notes=["No target varies, no input varies, or too few rows can be held out."]
     )
-    plan, given = PLANS[estimator.effort], None if estimator.recipe is None else Recipe(estimator.recipe)
+    plan = plan_for(estimator.effort, len(rows.weights), device)
+    given = None if estimator.recipe is None else Recipe(estimator.recipe)
     if not (candidates := candidates_for(problem, plan, given)):
         return nothing
     leader, pace = _leader(candidates, model.ensemble.teams)
-    recipe, cost = leader.recipe, partial(_cost, problem)
-    allowed = _WORK * pace * plan.folds * sum(map(cost, candidates))
+    recipe = leader.recipe
+    allowed = _WORK * pace * plan.members * sum(each.cost(problem) for each in candidates)
     arms = len(ablation.ablations(recipe)) + ablation.SWEPT_PARTS + ablation.RUNS_ON_HALVES / 2
-    affordable = allowed / cost(leader) / arms
+    affordable = allowed / leader.cost(problem) / arms
     splits = member_splits(problem.splits, min(max(int(affordable), 2), FOLDS - 1))
     whole = len(splits[0].train), leader.steps
     kept, steps = ablation.shorten(*whole, affordable / len(splits))
@@ -87,7 +85,7 @@ def table_report(
             if model.scores[index] is not None
         ],
         f"recipe = {recipe!r}\ncorral.{type(estimator).__name__}(recipe=recipe).fit(X, y)",
-        findings.constraints(recipe, len(units), _weights(problem, leader), torch.tensor(sample)),
+        findings.constraints(recipe, len(units), leader.weights(problem), torch.tensor(sample)),
         findings.selection(penalty, _input_names(model.schema, encoder), sizes),
         [
             "The estimate at the top is for the whole pool of networks. Each held-out row was scored by a "
@@ -97,18 +95,6 @@ def table_report(
             "nothing measurable. The model itself may use any column.",
         ],
     )
-
-
-def _read_rows(model: "TableModel", X: Any, y: Any, weights: Any, groups: Any, times: Any) -> Rows:
-    features = model.schema.apply(as_frame(X))
-    frame = target_frame(y, len(features))
-    if frame.shape[1] != len(model.names):
-        raise CorralError(f"y needs the {len(model.names)} target(s) of the fit, but has {frame.shape[1]}.")
-    targets = [
-        read_amounts(cells) if classes is None else read_classes(cells, classes)
-        for (_, cells), classes in zip(frame.items(), model.classes, strict=True)
-    ]
-    return Rows(features, targets, read_weights(weights, len(features)), groups, times)
 
 
 def _leader(candidates: Sequence[Candidate], teams: Sequence[Team]) -> tuple[Candidate, float]:
@@ -123,15 +109,6 @@ def _leader(candidates: Sequence[Candidate], teams: Sequence[Team]) -> tuple[Can
 
     candidate = max(candidates, key=likeness)
     return replace(candidate, recipe=team.recipe, steps=team.steps), team.steps / candidate.steps
-
-
-def _weights(problem: Problem, candidate: Candidate) -> int:
-    network = build_network(problem.tasks, problem.layout, candidate.architecture, [0])
-    return sum(weight.numel() for weight in network.parameters())
-
-
-def _cost(problem: Problem, candidate: Candidate) -> float:
-    return candidate.steps * (_weights(problem, candidate) + _MEMBER_OVERHEAD)
 
 
 def _target(model: "TableModel", bench: Bench, index: int) -> findings.Target:

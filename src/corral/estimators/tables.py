@@ -18,7 +18,7 @@ from corral.data.schema import Schema, as_frame
 from corral.errors import CorralError
 from corral.estimators.base import CorralEstimator, seed_from
 from corral.estimators.labels import TargetColumn, read_amounts, read_classes, read_weights, target_frame
-from corral.estimators.preparation import Rows, prepare
+from corral.estimators.preparation import Rows, prepare, rows_like
 from corral.estimators.saving import PathLike
 from corral.estimators.table_format import TableModel
 from corral.estimators.table_report import table_report
@@ -27,9 +27,10 @@ from corral.report.page import check_destination
 from corral.training.hardware import choose_device
 from corral.training.parallel import Budget, count_workers
 from corral.tuning.tables.candidates import Candidate
-from corral.tuning.tables.fitting import select_ensemble, train_candidates
+from corral.tuning.tables.dispatch import train_candidates
 from corral.tuning.tables.pooling import Score
-from corral.tuning.tables.portfolio import PLANS, candidates_for
+from corral.tuning.tables.portfolio import candidates_for, plan_for
+from corral.tuning.tables.selection import select_ensemble
 
 
 class CorralTableModel(CorralEstimator):
@@ -72,7 +73,7 @@ class CorralTableModel(CorralEstimator):
             schema: How to read the columns, if ``Schema.infer(X)`` needs options.
         """
         self._check_parameters()
-        budget, plan, seed = Budget(self.time_limit), PLANS[self.effort], seed_from(self.random_state)
+        budget, seed = Budget(self.time_limit), seed_from(self.random_state)
         device, frame = choose_device(self.device), as_frame(X)
         if schema is None:
             schema = Schema.infer(frame)
@@ -81,7 +82,8 @@ class CorralTableModel(CorralEstimator):
         targets = [self._read_target(cells) for _, cells in target_frame(y, len(frame)).items()]
         rows = Rows(schema.apply(frame), targets, read_weights(sample_weight, len(frame)), groups, times)
         valid = _validation_rows(schema, targets, X_val, y_val, sample_weight_val)
-        encoder, problem = prepare(rows, valid, schema.cardinalities, plan.folds, seed, device)
+        plan = plan_for(self.effort, int(rows.counted.sum()), device)
+        encoder, problem = prepare(rows, valid, schema.cardinalities, plan.members, seed, device)
         unlabelled = len(rows.unlabelled)
         del rows, valid
         candidates = candidates_for(problem, plan, None if self.recipe is None else Recipe(self.recipe))
@@ -259,14 +261,4 @@ def _validation_rows(schema: Schema, like: list[TargetColumn], X: Any, y: Any, w
         return None
     if X is None or y is None:
         raise CorralError("A validation set needs both X_val and y_val, but only one was given.")
-    features = schema.apply(X)
-    frame, names = target_frame(y, len(features)), [target.name for target in like]
-    if frame.shape[1] != len(like):
-        raise CorralError(f"y_val needs the {len(like)} target(s) of y, but it has {frame.shape[1]}.")
-    frame = frame.rename(columns=str)
-    frame = frame[names] if sorted(frame.columns) == sorted(names) else frame
-    targets = [
-        read_amounts(cells) if target.classes is None else read_classes(cells, target.classes)
-        for target, (_, cells) in zip(like, frame.items(), strict=True)
-    ]
-    return Rows(features, targets, read_weights(weights, len(features)))
+    return rows_like(schema, {target.name: target.classes for target in like}, X, y, weights, "y_val")

@@ -36,7 +36,6 @@ class StepFunctions(nn.Module):
 
     def __init__(self, members: int, bin_counts: Sequence[int], outputs: int, noise: Noise) -> None:
         super().__init__()
-        self.out_features = outputs * len(bin_counts)
         shape = (members, outputs, len(bin_counts), max(bin_counts))
         self.jumps = nn.Parameter(noise.normal(shape) * _INITIAL_JUMP)
 

@@ -33,6 +33,17 @@ class Architecture:
     ranked: float = 0.5
     quantiles: int = 16
 
+    def count_inputs(self, layout: "Layout") -> int:
+        """How many values the first layer reads."""
+        looked_up = self.step_functions * len(layout.bin_counts) + self.level_size * len(layout.level_counts)
+        return layout.numbers + layout.flags + looked_up
+
+    def count_weights(self, layout: "Layout", outputs: int) -> int:
+        """The entries of one member's matrices and lookups."""
+        jumps = self.step_functions * len(layout.bin_counts) * max(layout.bin_counts, default=0)
+        matrices = self.width * (self.count_inputs(layout) + self.width * (self.depth - 1) + outputs)
+        return matrices + jumps + self.level_size * sum(layout.level_counts)
+
 
 class TableNetwork(Population):
     """A perceptron over scaled inputs and their lookups, with one head for each target.
@@ -66,8 +77,7 @@ class TableNetwork(Population):
             self.steps = StepFunctions(self.size, bin_counts, architecture.step_functions, noise)
         if level_counts and architecture.level_size:
             self.levels = LevelVectors(self.size, level_counts, architecture.level_size, noise.device)
-        inputs = numbers + flags + sum(lookup.out_features for lookup in (self.steps, self.levels) if lookup)
-        sizes = [inputs, *[width] * (architecture.depth - 1)]
+        sizes = [architecture.count_inputs(layout), *[width] * (architecture.depth - 1)]
         self.hidden = nn.ModuleList(StackedLinear(self.size, size, width, noise) for size in sizes)
         self.activations = nn.ModuleList(nn.SiLU() for _ in sizes)
         self.heads = nn.ModuleDict()

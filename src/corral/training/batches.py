@@ -164,5 +164,6 @@ def shuffled_rows(
             epochs = math.ceil((chunk - len(queues[k])) / len(own))
             shuffles = [own[torch.randperm(len(own), generator=generator)] for _ in range(epochs)]
             queues[k] = torch.cat([queues[k], *shuffles])
-        yield from torch.stack([queue[:chunk] for queue in queues]).to(device).split(batch_size, dim=1)
+        picks = torch.stack([queue[:chunk] for queue in queues])
+        yield from picks.to(device, non_blocking=True).split(batch_size, dim=1)
         queues = [queue[chunk:] for queue in queues]

@@ -22,6 +22,7 @@ from corral.tuning.tables.problem import Problem
 SNAPSHOTS = (0.1, 0.2, 0.35, 0.55, 0.8, 1.0)
 
 _ROWS_AT_ONCE = 512
+_MEMBER_OVERHEAD = 8000  # a member's fixed cost, in weights
 _UNLABELLED_BATCH = 64  # at least
 _SCALE_RATE = 4  # input scales learn faster, which makes them a soft feature selection
 
@@ -42,6 +43,15 @@ class Candidate:
     def shape(self) -> tuple[Architecture, int, int]:
         """Candidates of one shape can train as one population."""
         return self.architecture, self.steps, self.batch_size
+
+    def weights(self, problem: Problem) -> int:
+        """How many one member has, biases and scales aside."""
+        heads = (task.head(self.architecture.quantiles)[0] for task in problem.learned.values())
+        return self.architecture.count_weights(problem.layout, sum(map(len, heads)))
+
+    def cost(self, problem: Problem) -> float:
+        """In proportion to the time that one member takes to train."""
+        return self.steps * (self.weights(problem) + _MEMBER_OVERHEAD)
 
 
 @dataclass

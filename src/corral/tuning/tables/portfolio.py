@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
 from torch import nn
 
 from corral.core import LinearSchedule, Recipe
@@ -57,10 +58,16 @@ class Style:
 
 @dataclass(frozen=True)
 class Plan:
-    """What an effort buys: how many of each style's variants, and factors on its steps and width."""
+    """What an effort buys.
+
+    Attributes:
+        members: How many networks each candidate has, each with a fold of its own held out.
+        variants: How many of each style's variants are candidates.
+        length, breadth: Factors on each style's steps and width.
+    """
 
     styles: tuple[Style, ...]
-    folds: int = 4
+    members: int = 4
     variants: int = 1
     length: float = 1.0
     breadth: float = 1.0
@@ -91,10 +98,22 @@ _PLAIN = Style(
 )
 
 PLANS: dict[Effort, Plan] = {
-    "fast": Plan((_SMOOTH, _SHARP), folds=4, length=0.6),
-    "default": Plan((_SMOOTH, _SHARP, _PLAIN), folds=6),
-    "high": Plan((_SMOOTH, _SHARP, _PLAIN), folds=8, variants=2, length=2.0, breadth=1.4),
+    "fast": Plan((_SMOOTH, _SHARP), members=4, length=0.6),
+    "default": Plan((_SMOOTH, _SHARP, _PLAIN), members=6),
+    "high": Plan((_SMOOTH, _SHARP, _PLAIN), members=8, variants=2, length=2.0, breadth=1.4),
 }
+
+
+def plan_for(effort: Effort, rows: int, device: torch.device) -> Plan:
+    """With many rows, one network that trains longer beats several. An accelerator has room for both."""
+    plan = PLANS[effort]
+    if device.type != "cpu":
+        return replace(plan, variants=2, breadth=2 * plan.breadth)
+    return replace(plan, members=max(round(plan.members / _growth(rows) ** 0.6), 1))
+
+
+def _growth(rows: int) -> float:
+    return max(rows / _ROWS_BEFORE_WIDENING, 1)
 
 
 def candidates_for(problem: Problem, plan: Plan, recipe: Recipe | None = None) -> list[Candidate]:
@@ -105,9 +124,9 @@ def candidates_for(problem: Problem, plan: Plan, recipe: Recipe | None = None) -
     if not problem.learned or not len(problem.judged) or not problem.layout.numbers + problem.layout.flags:
         return []
     rows, binned = problem.training_rows, len(problem.layout.bin_counts)
-    batch_size = min(max(rows // 5, 16), 256 if rows < _ROWS_BEFORE_WIDENING else 512)
+    batch_size = min(max(rows // 5, 16), 64 * round(4 * min(_growth(rows) ** 0.4, 4)))
     steps = plan.length * max(6.5 * rows**0.5, 30)
-    breadth = plan.breadth * min(max(rows / _ROWS_BEFORE_WIDENING, 1) ** 0.25, 3)
+    breadth = plan.breadth * min(_growth(rows) ** 0.25, 3)
     candidates, taught = [], []
     for style in plan.styles:
         architecture = replace(

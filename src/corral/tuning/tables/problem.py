@@ -23,9 +23,10 @@ class Split(NamedTuple):
     serves: bool = True
 
 
-def by_folds(folds: np.ndarray) -> list[Split]:
-    """A member for each fold. Rows of fold -1 are always trained on."""
-    return [Split(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in range(folds.max() + 1)]
+def by_folds(folds: np.ndarray, members: int | None = None) -> list[Split]:
+    """A member for each fold, or for the first few. Rows of fold -1 are always trained on."""
+    held = range(folds.max() + 1)[:members]
+    return [Split(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in held]
 
 
 def by_validation_set(training_rows: int, all_rows: int, members: int) -> list[Split]:

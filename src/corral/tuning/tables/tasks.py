@@ -161,9 +161,9 @@ class Pinball(Loss):
 
     def score(self, prediction: Tensor, target: Tensor) -> Tensor:
         errors = target[..., None] - prediction
-        slopes = _levels(prediction.shape[-1]).to(errors.device) - (errors.detach() < 0).to(errors.dtype)
+        slopes = _levels(prediction.shape[-1], errors.device) - (errors.detach() < 0).to(errors.dtype)
         return (errors * slopes).mean(-1) * 2
 
 
-def _levels(count: int) -> Tensor:
-    return (torch.arange(count, dtype=torch.float32) + 0.5) / count
+def _levels(count: int, device: torch.device | None = None) -> Tensor:
+    return (torch.arange(count, dtype=torch.float32, device=device) + 0.5) / count
