@@ -16,6 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.model_selection import train_test_split
 
 BASELINE = "catboost"
+TRIALS = 20
+QUIET = SimpleNamespace(info=len, warning=len)  # LightGBM warns at every round
 
 
 def text_columns(frame: pd.DataFrame) -> list[str]:
@@ -52,20 +55,35 @@ def make_catboost(frame: pd.DataFrame, classify: bool) -> Any:
 
 
 def make_lightgbm(frame: pd.DataFrame, classify: bool) -> Any:
+    import lightgbm
     from pytabkit import LGBM_TD_Classifier, LGBM_TD_Regressor
 
+    lightgbm.register_logger(QUIET)
     if classify:
         return for_pytabkit(LGBM_TD_Classifier(val_metric_name="cross_entropy", random_state=0), frame)
     return for_pytabkit(LGBM_TD_Regressor(random_state=0), frame)
 
 
-def make_realmlp(frame: pd.DataFrame, classify: bool) -> Any:
+def make_realmlp(frame: pd.DataFrame, classify: bool, **options: Any) -> Any:
     from pytabkit import RealMLP_TD_Classifier, RealMLP_TD_Regressor
 
     if classify:
-        model = RealMLP_TD_Classifier(val_metric_name="cross_entropy", use_ls=False, random_state=0)
+        model = RealMLP_TD_Classifier(
+            val_metric_name="cross_entropy", use_ls=False, random_state=0, **options
+        )
         return for_pytabkit(model, frame)
-    return for_pytabkit(RealMLP_TD_Regressor(random_state=0), frame)
+    return for_pytabkit(RealMLP_TD_Regressor(random_state=0, **options), frame)
+
+
+def make_tuned(frame: pd.DataFrame, classify: bool, family: str) -> Any:
+    """Bagged over five folds, after pytabkit's random search."""
+    import lightgbm
+    import pytabkit
+
+    lightgbm.register_logger(QUIET)
+    model = getattr(pytabkit, f"{family}_HPO_{'Classifier' if classify else 'Regressor'}")
+    metric = "cross_entropy" if classify else "rmse"
+    return for_pytabkit(model(n_cv=5, n_hyperopt_steps=TRIALS, val_metric_name=metric, random_state=0), frame)
 
 
 def for_pytabkit(model: Any, frame: pd.DataFrame) -> "Prepared":
@@ -108,6 +126,8 @@ METHODS: dict[str, Callable[[pd.DataFrame, bool], Any]] = {
     "lightgbm": make_lightgbm,
     "realmlp": make_realmlp,
     "mlp": make_mlp,
+    "lightgbm-tuned": partial(make_tuned, family="LGBM"),
+    "realmlp-tuned": partial(make_tuned, family="RealMLP"),
 }
 
 
@@ -133,7 +153,7 @@ def measure(method: str, folder: Path, table: dict[str, Any], split: int) -> dic
     return row | {"loss": float(loss), "seconds": seconds, "peak_gb": peak}
 
 
-def summarize(rows: list[dict[str, Any]]) -> None:
+def summarize(rows: list[dict[str, Any]]) -> pd.DataFrame:
     results = pd.DataFrame(rows)
     losses = results.pivot_table(index=["table", "split"], columns="method", values="loss")
     log_ratios = np.log(losses.div(losses[BASELINE], axis=0)).groupby("table").mean()
@@ -149,6 +169,25 @@ def summarize(rows: list[dict[str, Any]]) -> None:
     }
     print(f"\nLoss as a ratio to {BASELINE}\n{np.exp(log_ratios).round(3)}")
     print(f"\nSeconds\n{seconds.round(1)}\n\n{pd.DataFrame(summary).round(3).to_string()}")
+    return pd.DataFrame(summary)
+
+
+def plot(summary: pd.DataFrame, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    ours = summary[summary.index.str.startswith("corral")].sort_values("seconds")
+    axes.plot(ours["seconds"], ours["loss"], "o-", color="tab:blue")
+    axes.plot(*summary.drop(ours.index)[["seconds", "loss"]].to_numpy().T, "s", color="dimgrey")
+    for method, row in summary.iterrows():
+        axes.annotate(method, (row["seconds"], row["loss"]), xytext=(5, 5), textcoords="offset points")
+    axes.set(xscale="log", xlabel="Seconds for all tables", ylabel="Test loss as a ratio to CatBoost")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter(lambda value, _: f"{value:g}" * (f"{value:e}"[0] in "25"))
+    axes.margins(0.15)
+    axes.grid(alpha=0.3, which="both")
+    figure.savefig(path, dpi=130)
 
 
 def main() -> None:
@@ -161,6 +200,7 @@ def main() -> None:
     parser.add_argument(
         "--cache", type=Path, help="reuse peers' results; their times are then not side by side"
     )
+    parser.add_argument("--plot", type=Path, help="draw loss against time in this file")
     arguments = parser.parse_args()
 
     tables = json.loads((arguments.folder / "index.json").read_text())
@@ -181,7 +221,9 @@ def main() -> None:
                     if arguments.cache and not method.startswith("corral"):
                         cache[key] = row
                         arguments.cache.write_text(json.dumps(cache))
-    summarize(rows)
+    summary = summarize(rows)
+    if arguments.plot:
+        plot(summary, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,23 @@ def test_regularizers_and_training_need_only_torch():
     assert not libraries & {"pandas", "sklearn", "scipy", "joblib", "matplotlib", "duckdb", "rich"}
 
 
+FIT_WITHOUT_THE_REST = """
+class Absent:
+    def find_spec(self, name, *_):
+        if name in ("pyarrow", "duckdb", "safetensors", "matplotlib", "PIL", "typer", "rich"):
+            raise ModuleNotFoundError(name=name)
+
+sys.meta_path.insert(0, Absent())
+import corral, pandas as pd
+X = pd.DataFrame({"a": [1.5, 2, 3, 5] * 5, "b": pd.Categorical(["u1", "v2"] * 10)})
+corral.CorralRegressor("fast").fit(X, X["a"]).predict(X)
+"""
+
+
+def test_a_fit_on_typed_columns_needs_no_library_for_files_or_pages():
+    assert "corral.estimators.tables" in libraries_after(FIT_WITHOUT_THE_REST)
+
+
 def test_no_submodule_shares_a_name_with_a_public_one():
     submodules = {
         module.name.rpartition(".")[2] for module in pkgutil.walk_packages(corral.__path__, "corral.")

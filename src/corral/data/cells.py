@@ -4,11 +4,13 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 GAP_MARKERS = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "\\n"})
 # These can be real categories, so they are gaps only among numbers and dates.
@@ -73,8 +75,10 @@ def distinct_texts(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     return np.where(index < 0, len(texts), index), [*texts, ""]
 
 
-def arrow_text(column: pd.Series) -> pa.Array:
+def arrow_text(column: pd.Series) -> "pa.Array":
     """The column as Arrow text for the number parser. Real numbers are spelled beyond all doubt."""
+    import pyarrow as pa
+
     if isinstance(column.dtype, pd.StringDtype):
         text = pa.array(column.array)
         return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text

@@ -7,8 +7,6 @@ from functools import lru_cache
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from corral.data.cells import arrow_text, distinct_texts, fold, level_key
 from corral.data.spelling import Parsed, Spelling
@@ -52,6 +50,9 @@ def read_dates(column: pd.Series, spelling: Spelling) -> Parsed:
 
     `spelling.day_first` decides only the cells, like 01/02/2024, that read either way.
     """
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
     if column.dtype.kind == "M":
         stamps = pd.DatetimeIndex(column)
         return _from_ticks((stamps if stamps.tz is None else stamps.tz_convert(None)).to_numpy())
@@ -86,6 +87,8 @@ def read_clock(column: pd.Series, spelling: Spelling) -> Parsed:
 
 def day_first_shown(column: pd.Series) -> bool | None:
     """Whether the column's cells prove that the day comes first, as 13/01/2024 does; None if none do."""
+    import pyarrow.compute as pc
+
     if column.dtype.kind == "M":
         return None
     text = arrow_text(column)

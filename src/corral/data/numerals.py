@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from corral.data.cells import arrow_text, level_key, spread_rows
 from corral.data.spelling import Parsed, Spelling
 from corral.errors import CorralError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 TRUTH_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
@@ -51,8 +53,11 @@ def read_numbers(column: pd.Series, spelling: Spelling) -> Parsed:
     return Parsed(spelling.blank_markers(values)[index], unreadable[index])
 
 
-def _cast_plain(text: pa.Array, mark: str, spelling: Spelling) -> np.ndarray | None:
+def _cast_plain(text: "pa.Array", mark: str, spelling: Spelling) -> np.ndarray | None:
     """The fast path, for a column of bare numbers and the usual gaps."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
     if mark == ",":
         if pc.any(pc.match_substring(text, ".")).as_py():
             return None
@@ -68,7 +73,9 @@ def _cast_plain(text: pa.Array, mark: str, spelling: Spelling) -> np.ndarray | N
     return None
 
 
-def _read_decorated(text: pa.Array, mark: str, spelling: Spelling) -> Parsed:
+def _read_decorated(text: "pa.Array", mark: str, spelling: Spelling) -> Parsed:
+    import pyarrow as pa
+
     if _matches(text, "[０-９]").any():
         text = pa.array([cell.translate(_FULL_WIDTH) for cell in text.to_pylist()])
     values = np.full(len(text), np.nan)
@@ -85,19 +92,26 @@ def _read_decorated(text: pa.Array, mark: str, spelling: Spelling) -> Parsed:
     return Parsed(values, unreadable)
 
 
-def _strip_and_cast(text: pa.Array, mark: str) -> np.ndarray:
+def _strip_and_cast(text: "pa.Array", mark: str) -> np.ndarray:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
     bare = pc.utf8_trim(pc.replace_substring_regex(text, rf"[^\d{mark}eE+-]", ""), "+-")
     values = pc.cast(pc.replace_substring(bare, ",", "."), pa.float64()).to_numpy()
     sign = np.where(_matches(text, r"^\D*[-−(]|-\D*$"), -1, 1)
     return sign * values / np.where(_matches(text, "%"), 100, 1)
 
 
-def _matches(text: pa.Array, pattern: str) -> np.ndarray:
+def _matches(text: "pa.Array", pattern: str) -> np.ndarray:
+    import pyarrow.compute as pc
+
     return pc.match_substring_regex(text, pattern).fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def decimal_shown(column: pd.Series) -> str | None:
     """The decimal mark that the column's cells prove, if any do: 2,5 and 1.234.567 both prove a comma."""
+    import pyarrow.compute as pc
+
     text = arrow_text(column)
     if shown := _vote(text[:100].drop_null().to_pylist(), quorum=10):
         return shown
@@ -119,6 +133,8 @@ def _either_way(marks: str) -> str:
 
 def first_doubtful(column: pd.Series, marks: str) -> str | None:
     """The first cell, like 1,234, in which one of `marks` may separate decimals or thousands."""
+    import pyarrow.compute as pc
+
     text = arrow_text(column)
     if not any(pc.any(pc.match_substring(text, mark)).as_py() for mark in marks):
         return None
@@ -136,6 +152,8 @@ def refuse_doubtful(column: pd.Series, marks: str = ",") -> None:
 
 def has_leading_zeros(column: pd.Series, values: np.ndarray) -> bool:
     """Whether the column, read as `values`, holds codes such as 00123, which are names and not amounts."""
+    import pyarrow.compute as pc
+
     if np.any(np.modf(values[:1000])[0] > 0):
         return False
     text = arrow_text(column)

@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 from torch import Tensor
 
 from corral.data.atomic import check_folder, replacing_folder
@@ -36,6 +35,8 @@ def check_destination(path: PathLike) -> None:
 
 def write_folder(path: PathLike, saved: Saved) -> None:
     """Write a model whole or not at all, in place of nothing or of an earlier model."""
+    import safetensors.torch
+
     tensors = {name: values.detach().cpu().contiguous() for name, values in saved.tensors.items()}
     weights = safetensors.torch.save(tensors)
     content = {_MARK: FORMAT, "kind": saved.kind, "settings": json.loads(json.dumps(saved.settings))}
@@ -47,6 +48,8 @@ def write_folder(path: PathLike, saved: Saved) -> None:
 
 def read_folder(path: PathLike) -> Saved:
     """Read a model, refusing one that is incomplete, altered or from a newer release."""
+    import safetensors.torch
+
     folder = Path(path)
     if not (folder / SETTINGS_FILE).is_file():
         raise CorralError(
