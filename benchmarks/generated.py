@@ -37,7 +37,7 @@ def mixed_task(rows: int, seed: int, task: int = 0) -> tuple[pd.DataFrame, np.nd
     latent[1::6] = np.round(latent[1::6] * 10)
     for column in latent[:_GAPPY]:
         column[draw.random(rows) < _GAP_SHARE] = np.nan
-    frame = pd.DataFrame(latent.T, columns=[f"number{index}" for index in range(NUMBERS)], copy=False)
+    frame = pd.DataFrame(latent.T, columns=[f"amount{index}" for index in range(NUMBERS)], copy=False)
     for index, (own, levels) in enumerate(zip(codes, LEVELS, strict=True)):
         frame[f"category{index}"] = pd.Categorical.from_codes(own, [f"level{k}" for k in range(levels)])
     return frame, y

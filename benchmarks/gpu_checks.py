@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import corral
 from corral.data.schema import Schema
 from corral.estimators.labels import read_classes, target_frame
-from corral.estimators.preparation import Rows, prepare
+from corral.estimators.preparation import Answers, Rows, prepare
 from corral.tuning.tables.candidates import start_loop
 from corral.tuning.tables.portfolio import candidates_for, plan_for
 
@@ -64,7 +64,7 @@ def a_table_step_never_synchronises(device: torch.device) -> None:
     x, y = mixed_task(5000, seed=0)
     schema, targets = Schema.infer(x), [read_classes(cells) for _, cells in target_frame(y, len(y)).items()]
     _, problem = prepare(
-        Rows(schema.apply(x), targets, np.ones(len(y))), None, schema.cardinalities, 2, 0, device
+        Rows(schema.apply(x), Answers(targets, np.ones(len(y)))), None, schema.cardinalities, 2, 0, device
     )
     for candidate in candidates_for(problem, plan_for("default", len(y), device)):
         loop = start_loop(problem, [candidate], range(2))

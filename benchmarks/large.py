@@ -42,7 +42,7 @@ def fit_corral(x: pd.DataFrame, y: np.ndarray, seconds: float | None) -> Any:
 def held_out(x: pd.DataFrame, y: np.ndarray) -> tuple[Any, ...]:
     """The rows are in random order already."""
     held = min(len(y) // 10, 20_000)
-    return x.iloc[held:], y[held:], [(x.iloc[:held], y[:held])]
+    return x.iloc[held:], y[held:], x.iloc[:held], y[:held]
 
 
 def fit_lightgbm(x: pd.DataFrame, y: np.ndarray, seconds: float) -> Any:
@@ -56,9 +56,9 @@ def fit_lightgbm(x: pd.DataFrame, y: np.ndarray, seconds: float) -> Any:
         if time.perf_counter() > deadline or state.iteration > best["round"] + PATIENCE:
             raise lightgbm.EarlyStopException(best["round"], state.evaluation_result_list)
 
-    x, y, valid = held_out(x, y)
+    x, y, x_held, y_held = held_out(x, y)
     model = lightgbm.LGBMClassifier(n_estimators=ROUNDS, learning_rate=RATE, verbose=-1, random_state=0)
-    return model.fit(x, y, eval_set=valid, callbacks=[stop])
+    return model.fit(x, y, eval_X=(x_held,), eval_y=(y_held,), callbacks=[stop])
 
 
 def fit_catboost(x: pd.DataFrame, y: np.ndarray, seconds: float) -> Any:
@@ -67,10 +67,12 @@ def fit_catboost(x: pd.DataFrame, y: np.ndarray, seconds: float) -> Any:
     deadline = time.perf_counter() + seconds
     timer = SimpleNamespace(after_iteration=lambda _: time.perf_counter() < deadline)
     categories = list(x.select_dtypes("category").columns)
-    x, y, valid = held_out(x, y)
+    x, y, *valid = held_out(x, y)
     # Few rounds fit in the time, so it gets a high rate.
     model = CatBoostClassifier(ROUNDS, 3 * RATE, cat_features=categories, allow_writing_files=False)
-    return model.fit(x, y, eval_set=valid, early_stopping_rounds=PATIENCE, callbacks=[timer], verbose=0)
+    return model.fit(
+        x, y, eval_set=tuple(valid), early_stopping_rounds=PATIENCE, callbacks=[timer], verbose=0
+    )
 
 
 METHODS = {"corral": fit_corral, "lightgbm": fit_lightgbm, "catboost": fit_catboost}

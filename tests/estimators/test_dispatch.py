@@ -11,7 +11,7 @@ import corral
 from corral.core.trees import map_tensors
 from corral.data.schema import Schema
 from corral.estimators.labels import read_amounts, read_classes
-from corral.estimators.preparation import Rows, prepare
+from corral.estimators.preparation import Answers, Rows, prepare
 from corral.training.parallel import Budget
 from corral.tuning.tables import dispatch
 from corral.tuning.tables.candidates import start_loop
@@ -27,7 +27,9 @@ def problem_of(rows=300, members=2):
     X["shop"] = [f"shop {index % 90}" for index in range(rows)]
     schema = Schema.infer(X)
     y = X["tiny"] + y
-    labelled = Rows(schema.apply(X), [read_amounts(y), read_classes(y.round().clip(-1, 1))], np.ones(rows))
+    labelled = Rows(
+        schema.apply(X), Answers([read_amounts(y), read_classes(y.round().clip(-1, 1))], np.ones(rows))
+    )
     return prepare(labelled, None, schema.cardinalities, members, 0, CPU)[1]
 
 

@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.special import expit
+from sklearn.metrics import log_loss
 
 import corral
 from corral.data.schema import Schema
 from corral.estimators.labels import read_classes
-from corral.estimators.preparation import Rows, prepare
+from corral.estimators.preparation import Answers, Rows, prepare
 from corral.training.loop import Loop
 from corral.training.parallel import Budget
 from corral.tuning.tables.candidates import Candidate, start_loop
@@ -23,7 +25,7 @@ from tests.estimators.tables import mixed_table
 
 def problem_of(X, y, **rows):
     schema = Schema.infer(X)
-    rows = Rows(schema.apply(X), [read_classes(pd.Series(y))], np.ones(len(y)), **rows)
+    rows = Rows(schema.apply(X), Answers([read_classes(pd.Series(y))], np.ones(len(y)), **rows))
     return prepare(rows, None, schema.cardinalities, 4, 0, torch.device("cpu"))[1]
 
 
@@ -125,6 +127,14 @@ def test_a_time_limit_shortens_training():
     assert np.isfinite(estimator.predict(X)).all()
 
 
+def test_a_short_time_limit_samples_many_rows_but_keeps_scarce_labels():
+    X = np.random.default_rng(0).normal(size=(120_000, 100)).astype(np.float32)
+    y = np.where(np.arange(len(X)) % 400, np.nan, X[:, 0])
+    estimator = corral.CorralRegressor("fast", random_state=0, time_limit=0.1).fit(X, y)
+    assert estimator.notes_[0] == "The time limit allowed a sample of 50,300 of the 120,000 rows."
+    assert estimator.scores_["y"].rows == 300
+
+
 @pytest.mark.parametrize("n_jobs", [1, 2])
 def test_ctrl_c_leaves_the_best_model_so_far(monkeypatch, n_jobs):
     train_step, sent = Loop._train_step, []
@@ -143,3 +153,14 @@ def test_ctrl_c_leaves_the_best_model_so_far(monkeypatch, n_jobs):
     assert max(team.steps for team in estimator.model_.ensemble.teams) < 200
     assert estimator.score(X, y) > 0.7
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_an_overconfident_network_that_ranks_well_is_softened_and_chosen():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=4000) * 2
+    problem = problem_of(logits[:, None], (logits + rng.logistic(size=4000) > 0).astype(int))
+    (task,), guesses = problem.tasks, [0 * logits, logits / 0.3, logits + rng.normal(size=4000)]
+    judge = Judge(problem, 0, task.opinion(torch.tensor(np.stack(guesses)[..., None]).float()))
+    shares, sharpness = judge.pool()
+    assert float(shares[1]) * sharpness == pytest.approx(0.3, abs=0.04)
+    assert judge.score().loss == pytest.approx(log_loss(problem.values[0], expit(logits)), abs=0.003)

@@ -59,11 +59,11 @@ class Column:
     def codes(self, cells: pd.Series, spelling: Spelling) -> np.ndarray:
         """The code of each cell of a categorical column."""
         index, texts = distinct_texts(cells)
-        keys = map(level_key, texts)
-        codes = [GAP_CODE if key in spelling.category_gaps else self._code(key) for key in keys]
-        return np.array(codes)[index]
+        return np.array([self.code(text, spelling) for text in texts])[index]
 
-    def _code(self, key: str) -> int:
+    def code(self, text: str, spelling: Spelling) -> int:
+        if (key := level_key(text)) in spelling.category_gaps:
+            return GAP_CODE
         return self._codes_by_key.get(key) or self._codes_by_value.get(_value_of(key), RARE_CODE)
 
     @cached_property

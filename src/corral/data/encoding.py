@@ -91,6 +91,18 @@ class Encoder:
         flags = len(self.gappy) + self.flagged.shape[1]
         return Layout(len(self.order), flags, bin_counts.tolist(), self.ranks, self.embedded[1].tolist())
 
+    @cached_property
+    def _bin_counts(self) -> np.ndarray:
+        return np.array(self.layout.bin_counts)
+
+    @cached_property
+    def _flag_of_code(self) -> np.ndarray:
+        """[categorical columns, codes]: the flag that each code raises. The last code stands for the rest."""
+        columns, codes = self.flagged
+        flags = np.full((columns.max(initial=-1) + 1, codes.max(initial=0) + 2), self.layout.flags)
+        flags[columns, codes] = len(self.gappy) + np.arange(len(codes))
+        return flags
+
     def apply(self, features: Features) -> Encoded:
         """Encode rows, each on its own."""
         rows, layout = len(features), self.layout
@@ -102,12 +114,32 @@ class Encoder:
             gaps = np.isnan(features.numbers[block])
             values = np.where(gaps, 0, features.numbers[block])[:, self.order]
             numbers[block] = (_soft_clip(values) - self.centre) * self.scale
-            for column, edges in enumerate(self.edges):
-                positions[block, column] = edges.searchsorted(values[:, column])
-            positions[block] = (2 * positions[block] + 1) / layout.bin_counts - 1
-            flags[block, : len(self.gappy)] = gaps[:, self.gappy]
-            flags[block, len(self.gappy) :] = features.codes[block][:, self.flagged[0]] == self.flagged[1]
+            positions[block] = self._positions(values[:, : len(self.edges)])
+            flags[block] = self._flags(gaps, features.codes[block])
         return Encoded(numbers, positions, flags, np.ascontiguousarray(features.codes[:, self.embedded[0]]))
+
+    def _positions(self, values: np.ndarray) -> np.ndarray:
+        """A binary search of every column at once, whose steps have no branch to mispredict."""
+        count, edges = self._search_table.shape[1], self._search_table.ravel()
+        starts = np.arange(len(self.edges)) * count
+        found = np.broadcast_to(starts, values.shape).copy()
+        for stride in count >> np.arange(1, count.bit_length()):
+            found += (edges[stride - 1 :].take(found) < values) * stride
+        return (2 * (found - starts) + 1) / self._bin_counts - 1
+
+    @cached_property
+    def _search_table(self) -> np.ndarray:
+        """The edges, padded to a power of two."""
+        missing = 2 ** self.edges.shape[1].bit_length() - self.edges.shape[1]
+        return np.pad(self.edges, ((0, 0), (0, missing)), constant_values=np.inf)
+
+    def _flags(self, gaps: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        columns, limit = self._flag_of_code.shape
+        raised = self._flag_of_code[np.arange(columns), np.minimum(codes[:, :columns], limit - 1)]
+        flags = np.zeros((len(codes), self.layout.flags + 1), bool)  # the spare one takes codes with no flag
+        flags[np.arange(len(codes))[:, None], raised] = True
+        flags[:, : len(self.gappy)] = gaps[:, self.gappy]
+        return flags[:, :-1]
 
 
 def _soft_clip(values: np.ndarray) -> np.ndarray:

@@ -69,6 +69,11 @@ def column_at(frame: pd.DataFrame, position: int) -> pd.Series:
     return frame[label] if isinstance(label, str) else frame.iloc[:, position]
 
 
+def lone_row(frame: pd.DataFrame) -> list[Any] | None:
+    """The cells of a frame of one row, if they come out unconverted: far quicker than column by column."""
+    return row.tolist() if len(frame) == 1 and (row := frame.iloc[0]).dtype.kind == "O" else None
+
+
 def floats_at(frame: pd.DataFrame, positions: list[int]) -> np.ndarray:
     """Numeric columns as one float64 array, with NaN for gaps."""
     if positions != list(range(frame.shape[1])):

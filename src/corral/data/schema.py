@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from corral.data.cells import quoted
+from corral.data.cells import cell_text, quoted
 from corral.data.columns import NUMERIC_KINDS, Column
 from corral.data.features import FIRST_LEVEL_CODE, RARE_CODE, Features
-from corral.data.frames import as_frame, column_at, find_columns, floats_at, is_unnamed, names_of
+from corral.data.frames import as_frame, column_at, find_columns, floats_at, is_unnamed, lone_row, names_of
 from corral.data.limits import check_size
 from corral.data.numerals import is_numeric
 from corral.data.scaling import BLOCK_CELLS, Scaling
@@ -80,7 +80,7 @@ class Schema:
         """The input column behind each column of `Features.numbers`."""
         return [column.name for column in self.columns for _ in column.number_names]
 
-    @property
+    @cached_property
     def category_names(self) -> list[str]:
         """A name for each column of `Features.codes`."""
         return [column.name for column in self.columns if column.kind == "category"]
@@ -113,13 +113,15 @@ class Schema:
         far_out = np.zeros(numbers.shape[1], int)
         unreadable: dict[str, int] = {}
         typed_positions, typed_outputs = [], []
-        code_columns = iter(codes.T)
+        code_columns, row = iter(codes.T), lone_row(frame) if codes.size else None
         for column, position, first in zip(
             self.used_columns, self._locate(frame), self._first_numbers, strict=False
         ):
             if column.kind in NUMERIC_KINDS and is_numeric(dtypes[position]):
                 typed_positions.append(position)
                 typed_outputs.append(first)
+            elif column.kind == "category" and row:
+                next(code_columns)[0] = column.code(cell_text(row[position]), self.spelling)
             elif column.kind == "category":
                 next(code_columns)[:] = column.codes(column_at(frame, position), self.spelling)
             else:

@@ -46,13 +46,13 @@ def table_report(
     check_is_fitted(estimator)
     model, device, seed = estimator.model_, choose_device(estimator.device), seed_from(estimator.random_state)
     rows = rows_like(model.schema, dict(zip(model.names, model.classes, strict=True)), X, y, sample_weight)
-    rows = rows._replace(groups=groups, times=times).usable()
+    rows = rows._replace(answers=rows.answers._replace(groups=groups, times=times)).usable()
     encoder, problem = prepare(rows, None, model.schema.cardinalities, FOLDS, seed, device)
-    title = f"{len(rows.weights):,} rows of {len(model.schema.used_columns):,} columns"
+    title = f"{len(rows.features):,} rows of {len(model.schema.used_columns):,} columns"
     nothing = Report(
         title, [], "", notes=["No target varies, no input varies, or too few rows can be held out."]
     )
-    plan = plan_for(estimator.effort, len(rows.weights), device)
+    plan = plan_for(estimator.effort, len(rows.features), device)
     given = None if estimator.recipe is None else Recipe(estimator.recipe)
     if not (candidates := candidates_for(problem, plan, given)):
         return nothing
@@ -65,9 +65,9 @@ def table_report(
     whole = len(splits[0].train), leader.steps
     kept, steps = ablation.shorten(*whole, affordable / len(splits))
     if kept < whole[0]:
-        order = np.random.default_rng(seed).permutation(len(rows.weights))
+        order = np.random.default_rng(seed).permutation(len(rows.features))
         splits = [each._replace(train=order[np.isin(order, each.train)][:kept]) for each in splits]
-    units = np.arange(len(rows.weights)) if rows.groups is None else group_codes(rows.groups)
+    units = np.arange(len(rows.features)) if groups is None else group_codes(rows.answers.groups)
     workers = count_workers(estimator.n_jobs, device)
     bench = Bench(replace(problem, splits=splits), replace(leader, steps=steps), units, seed, workers)
     if not bench.targets:

@@ -18,7 +18,7 @@ from corral.data.schema import Schema, as_frame
 from corral.errors import CorralError
 from corral.estimators.base import CorralEstimator, seed_from
 from corral.estimators.labels import TargetColumn, read_amounts, read_classes, read_weights, target_frame
-from corral.estimators.preparation import Rows, prepare, rows_like
+from corral.estimators.preparation import Answers, Rows, affordable_rows, prepare, rows_like
 from corral.estimators.saving import PathLike
 from corral.estimators.table_format import TableModel
 from corral.estimators.table_report import table_report
@@ -45,7 +45,7 @@ class CorralTableModel(CorralEstimator):
             that was chosen without it.
         recipes_: The recipes in the pool with their shares, largest first.
         n_unlabelled_: How many rows had every target blank. It is not saved.
-        notes_: Plain sentences on what became of those rows. They are not saved.
+        notes_: Plain sentences on any rows that were not learned from as usual. They are not saved.
     """
 
     def fit(
@@ -75,17 +75,21 @@ class CorralTableModel(CorralEstimator):
         self._check_parameters()
         budget, seed = Budget(self.time_limit), seed_from(self.random_state)
         device, frame = choose_device(self.device), as_frame(X)
+        targets = [self._read_target(cells) for _, cells in target_frame(y, len(frame)).items()]
+        answers = Answers(targets, read_weights(sample_weight, len(frame)), groups, times)
+        unlabelled, notes = int(answers.unlabelled.sum()), []
+        if not (keep := affordable_rows(answers, frame.shape[1], self.time_limit)).all():
+            frame, answers = frame[keep], answers.where(keep)
+            notes.append(f"The time limit allowed a sample of {len(frame):,} of the {len(keep):,} rows.")
         if schema is None:
             schema = Schema.infer(frame)
             for warning in schema.warnings:
                 warnings.warn(warning, stacklevel=2)
-        targets = [self._read_target(cells) for _, cells in target_frame(y, len(frame)).items()]
-        rows = Rows(schema.apply(frame), targets, read_weights(sample_weight, len(frame)), groups, times)
+        rows = Rows(schema.apply(frame), answers)
         valid = _validation_rows(schema, targets, X_val, y_val, sample_weight_val)
-        plan = plan_for(self.effort, int(rows.counted.sum()), device)
+        plan = plan_for(self.effort, int(answers.labelled.sum()), device)
         encoder, problem = prepare(rows, valid, schema.cardinalities, plan.members, seed, device)
-        unlabelled = len(rows.unlabelled)
-        del rows, valid
+        del frame, rows, valid
         candidates = candidates_for(problem, plan, None if self.recipe is None else Recipe(self.recipe))
 
         with budget.interruptible(), torch.inference_mode(False), torch.autocast(device.type, enabled=False):
@@ -98,7 +102,8 @@ class CorralTableModel(CorralEstimator):
             names, classes = [target.name for target in targets], [target.classes for target in targets]
             self.model_ = TableModel(schema, encoder, ensemble, names, classes, scores)
             self._flat_target = np.asarray(y).ndim == 1
-            self.n_unlabelled_, self.notes_ = unlabelled, self._describe_unlabelled(unlabelled, candidates)
+            self.n_unlabelled_ = unlabelled
+            self.notes_ = notes + self._describe_unlabelled(unlabelled, candidates)
         return self
 
     def predict(self, X: Any) -> Any:

@@ -42,7 +42,7 @@ class StepFunctions(nn.Module):
     def forward(self, bins: Tensor) -> Tensor:
         heights = self.jumps.cumsum(3)
         heights = heights - heights.mean(3, keepdim=True)
-        return heights.gather(3, bins[:, None].expand(-1, heights.shape[1], -1, -1)).flatten(1, 2).mT
+        return heights.gather(3, bins[:, None].expand(*heights.shape[:2], -1, -1)).flatten(1, 2).mT
 
 
 class LevelVectors(nn.Module):
@@ -64,5 +64,5 @@ class LevelVectors(nn.Module):
 
     def forward(self, codes: Tensor) -> Tensor:
         levels = (codes.mT + self.starts).flatten(1)
-        vectors = self.vectors.gather(2, levels[:, None].expand(-1, self.vectors.shape[1], -1))
-        return vectors.view(len(codes), self.out_features, -1).mT
+        vectors = self.vectors.gather(2, levels[:, None].expand(*self.vectors.shape[:2], -1))
+        return vectors.view(len(vectors), self.out_features, -1).mT

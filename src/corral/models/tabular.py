@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from corral.core import Noise, Population
-from corral.models.layers import StackedLinear
+from corral.models.layers import InputLayer, StackedLinear
 from corral.models.lookups import Bins, LevelVectors, StepFunctions
 
 if TYPE_CHECKING:
@@ -77,26 +77,28 @@ class TableNetwork(Population):
             self.steps = StepFunctions(self.size, bin_counts, architecture.step_functions, noise)
         if level_counts and architecture.level_size:
             self.levels = LevelVectors(self.size, level_counts, architecture.level_size, noise.device)
-        sizes = [architecture.count_inputs(layout), *[width] * (architecture.depth - 1)]
-        self.hidden = nn.ModuleList(StackedLinear(self.size, size, width, noise) for size in sizes)
-        self.activations = nn.ModuleList(nn.SiLU() for _ in sizes)
+        self.hidden = nn.ModuleList([InputLayer(self.size, architecture.count_inputs(layout), width, noise)])
+        self.hidden.extend(
+            StackedLinear(self.size, width, width, noise) for _ in range(architecture.depth - 1)
+        )
+        self.activations = nn.ModuleList(nn.SiLU() for _ in self.hidden)
         self.heads = nn.ModuleDict()
         for name, prior in priors.items():
             self.heads[name] = head = StackedLinear(self.size, width, len(prior), noise)
             head.bias.detach().copy_(prior)
 
     def forward(self, numbers: Tensor, positions: Tensor, flags: Tensor, codes: Tensor) -> dict[str, Tensor]:
+        """Inputs are ``[K, B, ...]``, or ``[1, B, ...]`` for the same rows in every member."""
         bins, binned = self.bins(positions), positions.shape[2]
         columns = [numbers]
         if binned and self.architecture.ranked:
-            ranks = self.bin_ranks.expand(self.size, -1, -1).gather(2, bins).mT
+            ranks = self.bin_ranks.expand(len(bins), -1, -1).gather(2, bins).mT
             columns = [numbers[..., :binned].lerp(ranks, self.architecture.ranked), numbers[..., binned:]]
-        inputs = [torch.cat([*columns, flags.to(numbers.dtype)], 2) * self.input_scale[:, None]]
-        if self.steps is not None:
-            inputs.append(self.steps(bins))
-        if self.levels is not None:
-            inputs.append(self.levels(codes))
-        hidden = torch.cat(inputs, 2) if len(inputs) > 1 else inputs[0]
-        for layer, activation in zip(self.hidden, self.activations, strict=True):
+        columns += [flags.to(numbers.dtype)] if flags.shape[2] else []
+        looked_up = [lookup(keys) for lookup, keys in ((self.steps, bins), (self.levels, codes)) if lookup]
+        plain = torch.cat(columns, 2) if len(columns) > 1 else numbers
+        (first, activation), *rest = zip(self.hidden, self.activations, strict=True)
+        hidden = activation(first(plain, self.input_scale, looked_up))
+        for layer, activation in rest:
             hidden = activation(layer(hidden))
         return {name: head(hidden) for name, head in self.heads.items()}

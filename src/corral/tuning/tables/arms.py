@@ -11,7 +11,7 @@ from torch import Tensor
 from corral.core import Recipe
 from corral.core.modes import evaluating
 from corral.core.scoring import Criterion
-from corral.training.batches import Examples, for_members, take
+from corral.training.batches import Examples, take
 from corral.training.loop import Loop
 from corral.training.parallel import run_side_by_side
 from corral.tuning.ablation import Arm, Rows
@@ -95,10 +95,10 @@ class Bench:
     @torch.no_grad()
     def opinions(self, loop: Loop, rows: np.ndarray) -> dict[int, Tensor]:
         """By target, ``[members, rows, k]``."""
-        problem, members = self.problem, len(next(loop.objective.model.parameters()))
+        problem = self.problem
         with loop.objective.averaged() as network, evaluating(network):
             chunks = torch.from_numpy(rows).to(problem.device).split(256)
-            outputs = [network(*for_members(take(problem.inputs, chunk), members)) for chunk in chunks]
+            outputs = [network(*take(problem.inputs, chunk[None])) for chunk in chunks]
         return {
             index: problem.tasks[index].opinion(torch.cat([each[str(index)] for each in outputs], 1)).cpu()
             for index in self.targets

@@ -10,7 +10,6 @@ from torch import Tensor
 from corral.core import Recipe
 from corral.data.encoding import Encoded, Layout
 from corral.models.tabular import Architecture, TableNetwork
-from corral.training.batches import for_members
 from corral.tuning.tables.tasks import Task
 
 _ACTIVATIONS_AT_ONCE = 2**19
@@ -44,7 +43,7 @@ class TableEnsemble:
     teams: Sequence[Team]
     sharpness: Sequence[float]
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def predict(self, encoded: Encoded) -> list[np.ndarray]:
         """For each target, probabilities ``[rows, classes]`` or values ``[rows]``."""
         inputs, rows = Encoded(*map(torch.from_numpy, encoded)), len(encoded.numbers)
@@ -65,8 +64,8 @@ class TableEnsemble:
         network = team.network
         step = max(_ACTIVATIONS_AT_ONCE // (network.size * network.architecture.width), 64)
         for rows in (slice(start, start + step) for start in range(0, len(inputs.numbers), step)):
-            for name, output in network(*for_members([each[rows] for each in inputs], network.size)).items():
-                opinions = self.tasks[int(name)].opinion(output.double())
+            for name, output in network(*(each[None, rows] for each in inputs)).items():
+                opinions = self.tasks[int(name)].opinion(output).double()
                 pools[int(name)][rows] += torch.tensordot(team.shares[int(name)], opinions, 1)
 
 

@@ -13,7 +13,7 @@ from corral.ensembles.selection import greedy_shares
 from corral.tuning.tables.problem import Problem
 from corral.tuning.tables.tasks import Task
 
-_ROUNDS = 16
+_ROUNDS = 8
 _PARTS = 4
 
 
@@ -51,7 +51,9 @@ class Judge:
         self.opinions = opinions if labelled.all() else opinions[:, labelled]
         self.target, self.values = problem.targets[index][rows], problem.values[index][rows]
         self.weights = torch.from_numpy(problem.weights[rows]).float()
-        self.evidence = self.task.evidence(self.opinions, self.target)
+        self.softenings = torch.tensor(self.task.softenings, dtype=torch.float64)
+        softened = (self.opinions * factor for factor in self.task.softenings)
+        self.evidence = torch.stack([self.task.evidence(each, self.target) for each in softened])
         self.parts = _parts(problem)[labelled]
 
     def pool(self, rows: np.ndarray | slice = slice(None)) -> tuple[Tensor, float]:
@@ -59,9 +61,14 @@ class Judge:
         weights = self.weights[rows]
         if not len(weights):
             return torch.eye(len(self.opinions), dtype=torch.float64)[0], 1.0
-        shares = greedy_shares(
-            self.evidence[:, rows], lambda mean: self.task.evidence_loss(mean) @ weights, _ROUNDS
-        )
+
+        def loss(evidence: Tensor) -> Tensor:
+            return self.task.evidence_loss(evidence) @ weights
+
+        evidence = self.evidence[:, :, rows]
+        best = loss(evidence).argmin(0)
+        shares = greedy_shares(evidence[best, torch.arange(len(best))], loss, _ROUNDS) * self.softenings[best]
+        shares /= shares.sum()
         if shares[0] == 1:
             return shares, 1.0
         return shares, self.task.calibrate(self._mix(shares, rows), self.target[rows], weights)

@@ -89,10 +89,10 @@ _SHARP = Style(
     ),
     Teaching(strength=2.0, noise=0.1),
 )
-# Shallow and strongly decayed: for noisy tables with little more than a linear signal.
+# Shallow and strongly decayed: for noisy tables with little more than an additive signal.
 _PLAIN = Style(
-    Architecture(width=32, depth=1, step_functions=0, ranked=0.0, quantiles=1),
-    (Variant(decay=0.5, dropout=0.0, lookup_rate=0.02), Variant(decay=1.5, dropout=0.1, lookup_rate=0.005)),
+    Architecture(width=32, depth=1, step_functions=1, ranked=0.0, quantiles=1),
+    (Variant(decay=0.5, dropout=0.0, lookup_rate=0.005), Variant(decay=1.5, dropout=0.1, lookup_rate=0.005)),
     Teaching(strength=3.0, noise=0.15, length=4, growth=2),
     length=0.5,
 )

@@ -1,13 +1,17 @@
 """What a target asks of a network: its head, its loss, and how its predictions are pooled and scored.
 
-Members' predictions are pooled as *opinions*: log probabilities, or a standardised mean.
+Members' predictions are pooled as *opinions*: logits, or a standardised mean.
+Before selection, each opinion is multiplied by whichever of the task's ``softenings`` suits it best.
+Otherwise an overconfident network would either be passed over or drown the others out.
 """
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from corral.core import Loss
@@ -15,6 +19,7 @@ from corral.core.losses import IGNORED_LABEL, LossSpec
 from corral.ensembles.calibration import fit_sharpness
 
 _LEAST_PROBABILITY = 1e-6
+_MOST_LOG_ODDS = -math.log(_LEAST_PROBABILITY)
 _LEAST_SPREAD = 1e-300  # training treats denormal numbers as zero
 
 
@@ -26,6 +31,7 @@ class Classes:
 
     loss_name: ClassVar[str] = "log loss"
     skill_name: ClassVar[str] = "accuracy"
+    softenings: ClassVar[tuple[float, ...]] = (1.0, 0.75, 0.56, 0.42, 0.3)
 
     @classmethod
     def fit(cls, labels: np.ndarray, weights: np.ndarray, count: int) -> "Classes":
@@ -54,17 +60,16 @@ class Classes:
         return prior - prior.mean(), "cross_entropy"
 
     def opinion(self, output: Tensor) -> Tensor:
-        return (torch.cat([-output / 2, output / 2], -1) if len(self.shares) == 2 else output).log_softmax(-1)
+        return torch.cat([-output, output], -1) / 2 if len(self.shares) == 2 else output
 
     def evidence(self, opinions: Tensor, target: Tensor) -> Tensor:
-        """One number a row for selection to average: the probability of the true class.
-
-        Selecting on it forgives overconfidence, which calibration then corrects.
-        """
-        return opinions.gather(-1, target.expand(opinions.shape[:-1])[..., None]).squeeze(-1).exp()
+        """One number a row for selection to average: the log odds of the true class."""
+        true = target.expand(opinions.shape[:-1])[..., None]
+        odds = opinions.gather(-1, true).squeeze(-1) - opinions.scatter(-1, true, -torch.inf).logsumexp(-1)
+        return odds.clamp_(-_MOST_LOG_ODDS, _MOST_LOG_ODDS)
 
     def evidence_loss(self, evidence: Tensor) -> Tensor:
-        return (evidence + _LEAST_PROBABILITY).log_().neg_()
+        return F.softplus(-evidence)
 
     def calibrate(self, opinion: Tensor, target: Tensor, weights: Tensor) -> float:
         return fit_sharpness(opinion.log_softmax(-1), target, weights)
@@ -95,6 +100,7 @@ class Amounts:
 
     loss_name: ClassVar[str] = "RMSE"
     skill_name: ClassVar[str] = "R²"
+    softenings: ClassVar[tuple[float, ...]] = (1.0,)
 
     @classmethod
     def fit(cls, values: np.ndarray, weights: np.ndarray) -> "Amounts":
