@@ -45,6 +45,31 @@ def test_a_switch_goes_only_on_clear_evidence(score, leader):
     assert race_after({USUAL: (0.5, 0.4), UNMIRRORED: (score, score - 0.1)}, 0.0).leader == leader
 
 
+def test_a_rate_that_won_is_pushed_further():
+    faster = USUAL._replace(lr=0.02)
+    race = race_after({USUAL: (0.5, 0.5), faster: (0.4, 0.4)}, 0.5)
+    assert race.entrants(4, 200)[:2] == [faster, USUAL._replace(lr=0.04)]
+
+
+def test_gains_too_small_for_one_round_add_up_over_many():
+    parts = corral.Dropout(0.05), corral.InputNoise(0.05), corral.Mixup(0.05)
+    moves = Moves(corral.Space(*(corral.Range(part, 0.05, 0.6) for part in parts)), Scale(0.001, 0.1), 0)
+
+    def truth(point):
+        places = np.array([moves.rates.place(point.lr), *moves.places(point)])
+        return 0.5 + 0.02 * np.square(places - [0.7, 0.8, 0.0, 0.8]).sum()
+
+    random, first = np.random.default_rng(0), moves.first(np.inf)
+    race = Race(moves, first)
+    for index in range(6):
+        fold, trials = random.normal(0, 0.05), {}
+        for point in race.entrants(16, 100):
+            blocks = truth(point) + fold + random.normal(0, 0.015, 20)
+            trials[point] = Trial(index, 100, 100, blocks.mean(), 0.4, blocks.tolist())
+        race.record(100, trials, 0.0)
+    assert truth(race.leader) - 0.5 < 0.25 * (truth(first) - 0.5)
+
+
 def test_changes_that_each_won_are_combined():
     assert combined(USUAL, STRONG, Point(0.03, (0.1, 0.5))) == Point(0.03, (0.6, 0.5))
 

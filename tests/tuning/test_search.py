@@ -84,6 +84,38 @@ def test_the_work_is_sized_to_the_time_limit(monkeypatch, limit, seconds_a_step)
     assert len(found.trials) or "no time" in " ".join(found.notes)
 
 
+def test_with_time_for_one_final_network_it_goes_on_to_every_row(monkeypatch):
+    clock, step, runs = [0.0], Loop._train_step, {}
+
+    def slow_step(loop, rate):
+        clock[0] += 0.05
+        if not loop.step:
+            runs[loop] = loop.objective.model(x[:50]).detach()
+        step(loop, rate)
+
+    x, y = counting()
+    monkeypatch.setattr(Loop, "_train_step", slow_step)
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    found = corral.search(Recurrent, (x, y), time_limit=10, lr=0.03, n_jobs=1)
+    (judged, _), (sequel, first_output) = list(runs.items())[-2:]
+    assert found.steps == judged.step + sequel.step > 100
+    assert torch.equal(first_output.argmax(-1), y[:50])
+    assert f"{sequel.step} more steps on every row" in " ".join(found.notes)
+    assert torch.equal(found.model(x).argmax(-1), y)
+
+
+def test_a_network_that_peaks_early_does_not_overfit_in_its_sequel(monkeypatch):
+    clock, step = [0.0], Loop._train_step
+    monkeypatch.setattr(Loop, "_train_step", lambda *args: (clock.append(0.02), step(*args)))
+    monkeypatch.setattr(time, "monotonic", lambda: sum(clock))
+    options = {"space": corral.Space(), "optimizer": torch.optim.Adam, "lr": 0.01}
+    found = corral.search(Perceptron, noisy(), time_limit=10, n_jobs=1, **options)
+    x, y = noisy(1000, seed=1)
+    assert found.stop < 0.7 * found.steps
+    assert "more steps on every row" in " ".join(found.notes)
+    assert F.cross_entropy(found.model(x), y) < 0.5
+
+
 def test_tokens_get_the_regularizers_for_sequences():
     x, y = counting()
     found = quick(Recurrent, (x, y), epochs=15, lr=0.03)

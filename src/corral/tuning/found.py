@@ -59,7 +59,7 @@ class Found:
         losses, units = np.stack(outcome.held), job.fold.units
         chosen = cross_fitted(losses, outcome.weights, outcome.sharpness, units)
         loss = interval(losses[*chosen, np.arange(len(units))], outcome.weights, units)
-        steps, notes = outcome.steps[-1], describe(study, trained)
+        steps, notes = outcome.steps[-1] + trained.sequel_steps, describe(study, trained)
         subject = Subject(
             study.lab, study.folds, job.recipe, job.lr, steps, study.seed, _REPORT_WORK * study.work
         )
@@ -68,7 +68,7 @@ class Found:
             job.lr,
             loss,
             steps,
-            outcome.steps[stop],
+            outcome.steps[stop] + trained.sequel_steps,
             study.lab.batch_size,
             outcome.sharpness[factor],
             study.budget.interrupted,
@@ -128,6 +128,11 @@ def describe(study: Study, trained: Trained) -> tuple[str, ...]:
         notes.append(f"The recipe was chosen in {trials} trials{resumed}.")
     elif study.space.ranges:
         notes.append("There was no time to compare recipes, so this is the usual one for such data.")
+    if trained.sequel:
+        notes.append(
+            f"There was time for one final network. It was scored, and then trained for "
+            f"{trained.sequel_steps:,} more steps on every row."
+        )
     if trained.job.fold is not study.folds.check:
         cause = "The search was interrupted" if study.budget.interrupted else "The final training diverged"
         notes.append(f"{cause}. The model is the best trial so far, so its estimated loss is optimistic.")

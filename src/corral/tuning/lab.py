@@ -36,7 +36,7 @@ _MOST_CHECKPOINTS = 8
 
 @dataclass(frozen=True)
 class Job:
-    """One network to train."""
+    """One network to train, from new weights or from those of ``start``."""
 
     recipe: Recipe
     lr: float
@@ -44,6 +44,7 @@ class Job:
     seed: int
     keep_states: bool = False
     keep_outputs: bool = False
+    start: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,8 @@ class Lab:
             setup = replace(setup, recipe=Recipe.stack([job.recipe for job in jobs]), lr=[j.lr for j in jobs])
         else:
             model = self.build(first.seed)
+            if first.start is not None:
+                model.load_state_dict(first.start)
             model = to_channels_last(model) if self.traits.channels_last else model
         if self.unlabelled is not None and any(reads_unlabelled(part) for job in jobs for part in job.recipe):
             rows = torch.arange(self.unlabelled.rows)
@@ -167,7 +170,8 @@ class Lab:
             return budget.interrupted
 
         loop, judging = self.start(jobs, steps, seconds), 0.0
-        loop.advance(stop=lambda: loop.step > 0)  # the first step sets much up, so it is not timed
+        opened = time.monotonic()
+        loop.advance(stop=lambda: loop.step > 0)  # the first step sets much up, so it counts only if alone
         started = time.monotonic()
         for mark in marks:
             # Jobs are compared checkpoint by checkpoint, so only Ctrl-C leaves one out.
@@ -177,11 +181,9 @@ class Lab:
             with loop.objective.averaged() as model, evaluating(model), torch.no_grad():
                 self._judge(loop, jobs, outcomes)
             judging += time.monotonic() - paused
+        step = (time.monotonic() - started - judging) / (loop.step - 1) if loop.step > 1 else started - opened
         for outcome in outcomes:
-            outcome.pace = (
-                (time.monotonic() - started - judging) / max(loop.step - 1, 1),
-                judging / len(marks),
-            )
+            outcome.pace = step, judging / len(marks)
         loop.objective.remove()
         return outcomes
 

@@ -126,9 +126,10 @@ def make_folds(
     return Folds(folds[1:], folds[0], None if valid else Fold(everything))
 
 
-def batch_size_for(rows: int) -> int:
-    """About the square root of the rows, as a power of two."""
-    return max(min(max(2 ** round(math.log2(max(rows, 1)) / 2), 16), 128, rows * 4 // 5), 1)
+def batch_size_for(rows: int, cheap_rows: bool = False) -> int:
+    """About the square root of the rows, as a power of two; up to 4 times that if a step's cost is fixed."""
+    size = max(min(max(2 ** round(math.log2(max(rows, 1)) / 2), 16), 128, rows * 4 // 5), 1)
+    return max(size, min(4 * size, 256, 2 ** int(math.log2(max(rows // 10, 1))))) if cheap_rows else size
 
 
 def shuffled(rows: Tensor, seed: int) -> Tensor:

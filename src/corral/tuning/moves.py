@@ -1,4 +1,4 @@
-"""Points of a space, and the moves from one to the next: a fixed portfolio first, then random ones."""
+"""Points of a space, and the moves from one to the next: a fixed portfolio, and random ones."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -26,36 +26,39 @@ Move = Callable[[Point], Point]
 
 
 class Moves:
-    """The ways to change a point of ``space``, with learning rates along ``rates``."""
+    """The ways to change a point of ``space``, with learning rates along ``rates``.
 
-    def __init__(self, space: Space, rates: Scale, seed: int) -> None:
+    Args:
+        first_rate: The rate to start from, if not the middle one.
+    """
+
+    def __init__(self, space: Space, rates: Scale, seed: int, first_rate: float | None = None) -> None:
         self.ranges, self.rates = space.ranges, rates
+        self.first_rate = rates.value(0.5 if first_rate is None else rates.place(first_rate))
         self.random = np.random.default_rng(seed)
         self.dials = [index for index, each in enumerate(self.ranges) if not each.is_switch]
 
     def first(self, epochs: float) -> Point:
         """The usual recipe. The fewer times each row is seen, the less there is to regularize."""
-        usual = Point(self.rates.value(0.5), tuple(r.start if r.usual else None for r in self.ranges))
+        usual = Point(self.first_rate, tuple(r.start if r.usual else None for r in self.ranges))
         halvings = math.log2(max(_FULL_STRENGTH_EPOCHS / epochs, 1))
         return self.shifted(usual, -_WEAKENING * halvings**2) if halvings > 0.5 else usual
 
-    def endless(self) -> Iterator[Move]:
-        """The portfolio, most informative first, and then random moves."""
+    def portfolio(self) -> Iterator[Move]:
+        """One change at a time, the most informative first."""
         indices = range(len(self.ranges))
         semi_supervised = [index for index in indices if reads_unlabelled(self.ranges[index].part)]
         yield self.plain
         yield from (partial(self.toggled, index=index) for index in semi_supervised)
         yield partial(self.with_rate, step=_RATE_STEP)
         yield from (partial(self.toggled, index=index) for index in indices if index not in self.dials)
-        yield partial(self.shifted, step=_STRENGTH_STEP)
         yield partial(self.with_rate, step=-_RATE_STEP)
+        yield partial(self.shifted, step=_STRENGTH_STEP)
         yield partial(self.shifted, step=-1.5 * _STRENGTH_STEP)
         for index in self.dials:
             if not self.ranges[index].usual:
                 yield partial(self.raised, index=index)
         yield from (partial(self.raised, index=index) for index in self.dials if self.ranges[index].usual)
-        while True:
-            yield self.nearby
 
     def plain(self, point: Point) -> Point:
         """Every strength off. Switches are tried on their own, so that none falls with the rest."""
@@ -99,10 +102,14 @@ class Moves:
             point = self.nudged(point, index, self.random.normal(0, _STRENGTH_STEP))
         return point
 
+    def places(self, point: Point) -> list[float]:
+        """How strong each part is, from 0 for off to a little over 1."""
+        pairs = zip(self.ranges, point.strengths, strict=True)
+        return [0.0 if strength is None else 0.2 + each.scale.place(strength) for each, strength in pairs]
+
     def weight(self, point: Point) -> float:
         """How strongly a point regularizes, all told."""
-        pairs = zip(self.ranges, point.strengths, strict=True)
-        return sum(0.2 + each.scale.place(strength) for each, strength in pairs if strength is not None)
+        return sum(self.places(point))
 
     def drops_switch(self, point: Point, leader: Point) -> bool:
         triples = zip(self.ranges, point.strengths, leader.strengths, strict=True)

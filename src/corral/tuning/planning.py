@@ -9,7 +9,8 @@ from corral.training.parallel import Budget
 from corral.tuning.lab import Job, Lab
 
 _LADDERS = ((8, 6, 4), (6, 4), (4,))  # the sizes of rounds, each twice as long as the one before
-_REFINING_SIZE, _STACKED_SIZE = 6, 16
+_REFINING_SIZE, _STACKED_SIZE, _FEW_MEMBERS = 6, 16, 4
+_STACKED_LADDER_SHARE = 0.42
 _FEWEST_STEPS = 25
 _TIMING_SHARE, _LONGEST_TIMING = 0.012, 2.0
 
@@ -52,17 +53,23 @@ def counted_plan(lab: Lab, steps: int, rounds: int) -> Plan:
 
 
 def timed_plan(
-    lab: Lab, budget: Budget, pace: Pace, seconds: float, final_steps: int, reach: int = 20
+    lab: Lab, budget: Budget, pace: Pace, seconds: float, final_steps: int, reach: int = 16
 ) -> Plan:
     """The tallest ladder that fits into ``seconds`` with runs long enough to tell anything.
 
-    A run is trusted to speak for one ``reach`` times as long.
+    A run is trusted to speak for one ``reach`` times as long. Stacks leave most of the time to refining,
+    since their models are small and so are the differences, which only several folds can show.
     """
-    for sizes in _LADDERS:
+    stacked = lab.stack_size > _FEW_MEMBERS
+    options = [(_LADDERS[1], _STACKED_LADDER_SHARE)] * stacked + [(each, 1.0) for each in _LADDERS[stacked:]]
+    for sizes, share in options:
         waves = [lab.waves(_size(lab, size), budget) for size in sizes]
         per_step = sum(count * 2**index for index, count in enumerate(waves)) * 1.1 * pace.step
-        shortest = min((seconds - sum(waves) * pace.checkpoint) / per_step, final_steps / 2 ** len(sizes))
-        if shortest >= min(max(_FEWEST_STEPS, final_steps / reach), final_steps / 2 ** len(sizes)):
+        shortest = min(
+            (share * seconds - sum(waves) * pace.checkpoint) / per_step, final_steps / 2 ** len(sizes)
+        )
+        trusted = max(_FEWEST_STEPS, final_steps / reach / 2 ** (len(sizes) - 1))
+        if shortest >= min(trusted, final_steps / 2 ** len(sizes)):
             return _plan(lab, sizes, shortest, final_steps)
     return _plan(lab, (), 0, final_steps)
 
@@ -84,4 +91,4 @@ def _plan(lab: Lab, sizes: Sequence[int], shortest: float, final_steps: int) -> 
 
 def _size(lab: Lab, in_turn: int) -> int:
     """Members of a stack cost little, so stacked rounds are wider."""
-    return _STACKED_SIZE if lab.stack_size > 4 else in_turn
+    return _STACKED_SIZE if lab.stack_size > _FEW_MEMBERS else in_turn

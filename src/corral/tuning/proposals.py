@@ -27,15 +27,18 @@ def propose(lab: Lab) -> Space:
     with seeded(0, lab.material.device):
         model, batch = lab.build(0), lab.example()
         notes: list[str] = []
+        floats = [values for values in features(batch.x) if values.is_floating_point()]
+        images = bool(floats) and floats[0].ndim == 4
+        # Smoothing pays where labels are all but certain. Decay wears rarely read embeddings away.
+        smoothing = 0.1 if images and lab.traits.logit_layer else 0.03
         ranges = [
-            Range(parts.WeightDecay(0.1), 0.01, 3.0),
+            Range(parts.WeightDecay(0.1 if floats else 0.03), 0.01, 3.0),
             Range(parts.Dropout(0.25), 0.05, 0.6),
-            Range(parts.LabelSmoothing(0.1 if lab.traits.logit_layer else 0.03), 0.01, 0.3),
+            Range(parts.LabelSmoothing(smoothing), 0.01, 0.3),
             Range(parts.EMA(0.97), 0.9, 0.995),
             *_for_sequences(model),
         ]
-        floats = [values for values in features(batch.x) if values.is_floating_point()]
-        if floats and floats[0].ndim == 4:
+        if images:
             for_images, notes = _for_images(lab, batch)
             ranges += for_images
         elif floats:
@@ -107,8 +110,10 @@ def _for_images(lab: Lab, batch: Examples) -> tuple[list[Range], list[str]]:
             ranges += [Range(mirror, 0.5, 0.5)] * bool(safe)
             notes.append(reason)
     pixels = max(min(size) / 16, 0.3)
+    # Drawn things, such as handwriting, vary in slant and size more than they turn.
+    affine = parts.Affine(1.0, degrees=12.0, scale=0.15, shear=0.3) if warps else parts.Affine(0.5)
     ranges += [
-        Range(parts.Affine(1.0 if warps else 0.5), 0.25, 2.0, usual=warps),
+        Range(affine, 0.25, 2.0, usual=warps),
         _scaled(parts.Shift(1.0), 0.35, 2.0, pixels, usual=not warps),
         Range(parts.Cutout(0.3), 0.15, 0.6, usual=False),
         Range(parts.Mixup(0.2), 0.1, 1.5, usual=False),

@@ -3,10 +3,12 @@
 Every round is a set of whole training runs on one fold from one seed, so its losses compare in pairs.
 Early rounds are short. Strong regularizers fit slowly and look worst there, which three rules allow for:
 a weaker recipe's lead is projected to the final length, ties go to the stronger, and the recipe with the
-most to gain from longer training goes on whatever its rank.
+most to gain from longer training goes on whatever its rank. Once there are trials enough, a surface
+fitted to them all suggests entrants, and settles close contests.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -14,10 +16,14 @@ import numpy as np
 
 from corral.tuning.moves import Moves, Point, combined
 from corral.tuning.scoring import Outcome
+from corral.tuning.surface import Surface
 
 _BLOCKS, _FEWEST_STEPS = 20, 30
+_ALIKE = 0.15  # a difference in weight that is too small to change the pace of fitting
 # Standard errors by which a challenger must win.
 _STRONGER_WHEN_SHORT, _CONFIRMED, _FIRST_MEETING, _ONE_OF_MANY, _DROPS_SWITCH = 0.25, 0.5, 1.0, 2.0, 3.0
+_HEAD_START = 0.004  # of the score: what a weaker recipe must also win by, for each doubling yet to come
+_TRIALS_FOR_A_SURFACE, _MOST_ON_A_SURFACE, _BACKED = 12, 250, 0.75
 
 
 @dataclass(frozen=True)
@@ -62,16 +68,19 @@ class Race:
         self.moves, self.leader = moves, first
         self.rounds: list[tuple[int, dict[Point, Trial]]] = []
         self.useful_steps: int | None = None
-        self._untried = moves.endless()
+        self._untried = moves.portfolio()
         self._carried: list[Point] = []
+        self._onward: list[Point] = []
+        self._surface: Surface | None = None
 
     def entrants(self, size: int, steps: int) -> list[Point]:
         """The leader, those who did well in the last round, and new moves from the leader."""
         longer = bool(self.rounds) and steps > 1.2 * self.rounds[-1][0]
         stronger = [self.moves.shifted(self.leader)] * longer
-        known = [self.leader, *self._carried[:2], *stronger, *self._carried[2 : size // 3 + 1]]
+        favourite, *bets = self._surface.suggest(self.leader, 2 * size) if self._surface else [self.leader]
+        known = [self.leader, *self._onward, favourite, *self._carried[:2], *stronger]
         tried = {point for length, trials in self.rounds if length == steps for point in trials}
-        new = (move(self.leader) for move in islice(self._untried, 20 * size))
+        new = islice(self._new_points(bets), 20 * size)
         points: dict[Point, None] = {}
         for point in chain(known, (point for point in new if point not in tried)):
             points[point] = None
@@ -84,9 +93,16 @@ class Race:
         refining = any(length >= steps for length, _ in self.rounds)
         self.rounds.append((steps, trials))
         old = self.leader
-        leads = {point: self._lead(point, shortfall, refining) for point in trials if point != old}
-        winners = sorted((p for p, (gain, bar) in leads.items() if gain > bar), key=lambda p: -leads[p][0])
+        self._surface = self._fit_surface()
+        one_of_many = refining or self._surface is not None
+        leads = {point: self._lead(point, shortfall, one_of_many) for point in trials if point != old}
+        backing = self._backing(list(leads))
+        winners = [point for point, (gain, bar) in leads.items() if gain > (0 if point in backing else bar)]
+        winners.sort(key=lambda point: (-backing.get(point, 0), -leads[point][0]))
         self.leader = winners[0] if winners else old
+        # The rate matters most, so a change of it that won is tried again at once.
+        climb = self.moves.rates.place(self.leader.lr) - self.moves.rates.place(old.lr)
+        self._onward = [self.moves.with_rate(self.leader, climb)] if climb else []
         self._note_stops(steps, trials)
         gains = {point: gain for point, (gain, _) in leads.items()} | {old: 0.0}
         ranked = sorted(
@@ -97,9 +113,34 @@ class Race:
         regularized = [point for point in winners if point in ranked and point != self.moves.plain(point)]
         merged = [combined(old, *regularized[:3])] if len(regularized) > 1 else []
         deposed = [old] * (self.moves.weight(old) > self.moves.weight(self.leader))
-        self._carried = [
-            point for point in dict.fromkeys([*merged, *deposed, hopeful, *ranked]) if point != self.leader
-        ]
+        carried = [*merged, *deposed, hopeful, *ranked]
+        if climb:
+            carried = [
+                point._replace(lr=self.leader.lr) if point.lr == old.lr else point for point in carried
+            ]
+        self._carried = [point for point in dict.fromkeys(carried) if point != self.leader]
+
+    def _new_points(self, bets: Sequence[Point]) -> Iterator[Point]:
+        for move in self._untried:
+            yield move(self.leader)
+        yield from bets
+        while True:
+            yield self.moves.nearby(self.leader)
+
+    def _fit_surface(self) -> Surface | None:
+        rounds = [(steps, {p: trial.score for p, trial in trials.items()}) for steps, trials in self.rounds]
+        if sum(len(scores) for _, scores in rounds) < _TRIALS_FOR_A_SURFACE:
+            return None
+        return Surface(self.moves, rounds[-max(_MOST_ON_A_SURFACE // len(rounds[-1][1]), 1) :])
+
+    def _backing(self, points: Sequence[Point]) -> dict[Point, float]:
+        """The gains over the leader that the surface is fairly sure of. It cannot drop a switch."""
+        if self._surface is None:
+            return {}
+        gains, covariance = self._surface.gains(points, self.leader)
+        sure = gains - _BACKED * covariance.diagonal().clip(0) ** 0.5
+        pairs = zip(points, sure.tolist(), strict=True)
+        return {p: gain for p, gain in pairs if gain > 0 and not self.moves.drops_switch(p, self.leader)}
 
     def _note_stops(self, steps: int, trials: dict[Point, Trial]) -> None:
         best = [trials[self.leader], *sorted(trials.values(), key=lambda trial: trial.score)[:3]]
@@ -107,7 +148,7 @@ class Race:
         if share < 0.5 or self.useful_steps:
             self.useful_steps = max(round(2 * share * steps), steps // 3, _FEWEST_STEPS)
 
-    def _lead(self, point: Point, shortfall: float, refining: bool) -> tuple[float, float]:
+    def _lead(self, point: Point, shortfall: float, one_of_many: bool) -> tuple[float, float]:
         """By how much ``point`` beats the leader, and by how much it must."""
         length = self.rounds[-1][0]
         pairs = [
@@ -117,13 +158,14 @@ class Race:
         ]
         gains = np.concatenate([np.subtract(leader.blocks, own.blocks) for leader, own in pairs])
         gain, error = float(gains.mean()), float(gains.std() / max(len(gains) - 1, 1) ** 0.5)
-        bar = _CONFIRMED if len(pairs) > 1 else _ONE_OF_MANY if refining else _FIRST_MEETING
+        bar = _CONFIRMED if len(pairs) > 1 else _ONE_OF_MANY if one_of_many else _FIRST_MEETING
         extra_weight = self.moves.weight(point) - self.moves.weight(self.leader)
-        if extra_weight < 0:
+        if extra_weight < -_ALIKE:
             # With longer training a head start shrinks, and extra overfitting grows.
             overfitting = np.mean([own.gap - leader.gap for leader, own in pairs]).clip(0)
             shrink = (1 - shortfall) ** 0.5
             gain = min(gain, gain * shrink) - float(overfitting) * (1 / shrink - 1)
-        elif extra_weight > 0 and shortfall > 0.4 and not refining:
+            gain += _HEAD_START * abs(pairs[-1][0].score) * math.log2(1 - shortfall)
+        elif extra_weight > 0 and shortfall > 0.4 and not one_of_many:
             bar = _STRONGER_WHEN_SHORT
         return gain, error * (_DROPS_SWITCH if self.moves.drops_switch(point, self.leader) else bar)

@@ -14,7 +14,7 @@ from corral.core.scoring import Criterion
 from corral.core.trees import Tree, map_tensors, tensors
 from corral.training.batches import Examples, for_members
 
-SHARPNESS = (1.0, 0.35, 0.5, 0.65, 0.8, 1.25, 1.55, 1.9, 2.4, 3.0)
+SHARPNESS = (1.0, 0.35, 0.5, 0.65, 0.8, 0.9, 1.12, 1.25, 1.55, 1.9, 2.4, 3.0)
 """Factors to try on logits. Label smoothing and overfitting shift confidence more than they shift
 accuracy, so recipes are compared after calibration (arXiv 2501.19195)."""
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -31,7 +31,8 @@ from corral.tuning.study import Study, identify
 _ADAM_RATES, _ANY_RATES = Scale(3e-4, 3e-2), Scale(1e-4, 1.0)
 _ROUNDS, _EPOCHS, _STEP_BOUNDS = 4, 60, (300, 20_000)
 _TIMED_EPOCHS, _FEWEST_TIMED_STEPS = 300, 2000
-_FINAL_SHARE = 0.45
+_FINAL_SHARE, _SMALL_REACH, _AMPLE_EPOCHS = 0.6, 4, 20
+_FIRST_RATE, _FEW_WEIGHTS = 0.008, 100_000
 
 
 def search(
@@ -88,6 +89,8 @@ def search(
     place = choose_device(device)
     with seeded(seed, place), torch.inference_mode(False):
         lab = _make_lab(make_model, data, loss, unlabelled, optimizer, place, batch_size, metric, n_jobs)
+        if time_limit is not None and not (batch_size or lab.material.batch_size):
+            lab = _with_timed_batches(lab)
         folds = make_folds(
             lab.material, None if valid is None else Material(valid, place), groups, lab.batch_size, seed
         )
@@ -95,7 +98,7 @@ def search(
         journal = Journal()
         if checkpoint is not None:
             journal = Journal(checkpoint, identify(lab, folds, space, rates, seed, time_limit, epochs))
-        study = Study(lab, folds, space, rates, seed, budget, journal)
+        study = Study(lab, folds, space, rates, seed, budget, journal, _first_rate(lab, lr, rates))
         with suppress(KeyboardInterrupt), budget.interruptible():
             _conduct(study, epochs, rounds)
         if study.best is None:
@@ -131,13 +134,37 @@ def _conduct(study: Study, epochs: int | None, rounds: int | None) -> None:
     longest = longest or max(round(_TIMED_EPOCHS * per_epoch), _FEWEST_TIMED_STEPS)
     pace = study.pace(lab, stack=True)
     alone = study.pace(lab, stack=False) if lab.stack_size > 1 else pace
-    final_steps = max(min(longest, int(seconds / study.final_waves(lab) / alone.step / 1.1)), 1)
-    final_seconds = alone.seconds(final_steps) * study.final_waves(lab)
-    plan = timed_plan(lab, budget, pace, (budget.share(0.97) or 0) - final_seconds, final_steps)
+
+    def plan_for(final_steps: int) -> tuple[Plan, float]:
+        final_seconds = min(alone.seconds(final_steps) * study.final_waves(lab), seconds)
+        return timed_plan(
+            lab, budget, pace, (budget.share(0.97) or 0) - final_seconds, final_steps
+        ), final_seconds
+
+    affordable, ample = max(int(seconds / alone.step / 1.1), 1), math.ceil(_AMPLE_EPOCHS * per_epoch)
+    # A small network gains less from more length than from a recipe that was tried near its length.
+    small = lab.stack_size > 1 and affordable // study.final_waves(lab) >= ample
+    plan, final_seconds = plan_for(min(longest, affordable // (study.final_waves(lab) if small else 1)))
+    if small and plan.ladder:
+        plan, final_seconds = plan_for(min(max(_SMALL_REACH * plan.ladder[-1][1], ample), plan.final_steps))
+        longest = min(longest, 2 * plan.final_steps)
     plan = Plan(**study.remembered("plan", asdict(plan)))
     study.run_race(plan, rounds, pace, final_seconds)
     # Where time is what limits the final training, the clock ends it.
-    study.finish(lab, longest, alone.checkpoint)
+    study.finish(lab, longest, alone, one_model=not small)
+
+
+def _with_timed_batches(lab: Lab) -> Lab:
+    """A small network's step costs much the same whatever its rows, so more of them buy more trials."""
+    larger = replace(lab, batch_size=batch_size_for(lab.material.rows, cheap_rows=True))
+    return larger if lab.traits.stacks and larger.traits.stacks else lab
+
+
+def _first_rate(lab: Lab, lr: Any, rates: Scale) -> float | None:
+    """Adam's best rate falls as layers widen."""
+    if lr is not None or rates is not _ADAM_RATES:
+        return None
+    return _FIRST_RATE * min(_FEW_WEIGHTS / lab.traits.weights, 1) ** 0.5
 
 
 def _make_lab(

@@ -1,7 +1,9 @@
-"""A search from start to end: race, then train the winner twice, once to judge it and once on every row."""
+"""A search from start to end: race, then train the winner, both to judge it and on every row."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -22,35 +24,44 @@ from corral.tuning.scoring import WORKABLE, Outcome
 from corral.tuning.space import Scale, Space
 from corral.tuning.traits import sharpen
 
-_CLOSING_SHARE = 0.03  # of the time left, kept for building the result
+_CLOSING_SHARE, _LONGEST_CLOSING = 0.03, 1.5  # of the time left, and in seconds: kept for the result
+_FEWEST_ENTRANTS = 4
+_LEEWAY = 1.1  # for a round, as runs that the clock cuts unevenly do not compare
+_HURRIED = 0.8  # of the time that the final training would like
+_SEQUEL_LENGTH, _SEQUEL_RATE = 0.55, 0.7  # as shares of the judged run's
 
 
 @dataclass(frozen=True)
 class Trained:
-    """A judged run, and its twin on every row if there is one."""
+    """A judged run and, on every row, perhaps a twin that starts anew or a sequel that goes on from it."""
 
     lab: Lab
     job: Job
     outcome: Outcome
     twin: Outcome | None = None
+    sequel: Outcome | None = None
+
+    @property
+    def sequel_steps(self) -> int:
+        return self.sequel.steps[-1] if self.sequel else 0
 
     @property
     def score(self) -> float:
         return self.outcome.scores(*self.outcome.choice())[0]
 
     def models(self) -> list[nn.Module]:
-        """The judged network and then its twin, stopped and calibrated as the held-out rows suggest."""
+        """The judged network and then the one on every row, stopped and calibrated by the held-out rows."""
         stop, factor = self.outcome.choice()
-        models = []
-        for outcome in (self.outcome, self.twin):
-            if outcome is None or stop not in outcome.states:
-                continue
-            state, cut_short = outcome.states[stop], outcome.steps[stop] < self.outcome.steps[stop] / 2
-            if outcome is self.outcome or not (cut_short or _diverged(state)):
-                models.append(self.lab.build(0).eval())
-                models[-1].load_state_dict(state)
-                if self.lab.traits.logit_layer is not None:
-                    sharpen(models[-1], self.lab.traits.logit_layer, self.outcome.sharpness[factor])
+        states, twin = [self.outcome.states[stop]], self.twin
+        if twin and stop in twin.states and twin.steps[stop] >= self.outcome.steps[stop] / 2:
+            states += [twin.states[stop]] * (not _diverged(twin.states[stop]))
+        if self.sequel:
+            states.append(self.sequel.states[0])
+        models = [self.lab.build(0).eval() for _ in states]
+        for model, state in zip(models, states, strict=True):
+            model.load_state_dict(state)
+            if self.lab.traits.logit_layer is not None:
+                sharpen(model, self.lab.traits.logit_layer, self.outcome.sharpness[factor])
         return models
 
 
@@ -71,15 +82,16 @@ class Study:
     seed: int
     budget: Budget
     journal: Journal = field(default_factory=Journal)
+    first_rate: float | None = None
     best: Trained | None = None
     work: int = 0
     resumed: int = 0
 
     def __post_init__(self) -> None:
-        self.moves = Moves(self.space, self.rates, self.seed)
+        self.moves = Moves(self.space, self.rates, self.seed, self.first_rate)
         self.race = Race(self.moves, self.moves.first(epochs=np.inf))
 
-    def job(self, point: Point, fold: Fold, occasion: int, **options: bool) -> Job:
+    def job(self, point: Point, fold: Fold, occasion: int, **options: Any) -> Job:
         seed = int(np.random.SeedSequence([self.seed, occasion]).generate_state(1)[0])
         return Job(self.space.recipe(point.strengths), point.lr, fold, seed, **options)
 
@@ -107,35 +119,53 @@ class Study:
             seconds = self.budget.share(1)
             if seconds is not None and pace is not None:
                 seconds -= final_seconds * final_steps / plan.final_steps
-                affordable = int(
-                    seconds / pace.seconds(0.9 * steps) / self.lab.waves(size, self.budget) * steps
-                )
-                steps = min(steps, affordable) if affordable > 0.55 * steps else 0
+                size, steps = self._affordable(size, steps, seconds / pace.seconds(steps))
             size, steps = self.journal.entries.get(f"round {index}", (size, steps))
             if not steps or len(points := race.entrants(size, steps)) < 2:
                 return
             self.remembered(f"round {index}", [size, steps])
-            trials, latest = self._run_round(index, points, steps, seconds and max(seconds, 0.01))
+            trials, latest = self._run_round(index, points, steps, seconds and max(_LEEWAY * seconds, 0.01))
             if len(trials) == len(points):
                 race.record(steps, trials, shortfall=1 - steps / final_steps)
                 pace = latest or pace
 
+    def _affordable(self, size: int, steps: int, waves: float) -> tuple[int, int]:
+        """A round that fits the time of so many ``waves``: narrower if it can be, else shorter, or none."""
+        while size > _FEWEST_ENTRANTS and 1 < self.lab.waves(size, self.budget) > waves:
+            size -= 1
+        share = min(waves / self.lab.waves(size, self.budget), 1)
+        return size, int(steps * share) if share > 0.55 else 0
+
+    def _seconds_left(self) -> float | None:
+        left = self.budget.share(1)
+        return left and left - min(_CLOSING_SHARE * left, _LONGEST_CLOSING)
+
     def _at_most(self, steps: int) -> int:
         return min(self.race.useful_steps or steps, steps)
 
-    def finish(self, lab: Lab, steps: int, checkpoint_seconds: float = 0.0) -> Trained:
-        """Train the leader for as many of ``steps`` as are useful, or for the time that is left."""
+    def finish(self, lab: Lab, steps: int, pace: Pace | None = None, one_model: bool = False) -> Trained:
+        """Train the leader for as many of ``steps`` as are useful, or for the time that is left.
+
+        Where ``one_model`` is wanted and a twin would halve its time, the judged run gets a sequel instead.
+        """
         steps = self._at_most(steps)
         if not self.budget.interrupted:
             folds = [self.folds.check, *filter(None, [self.folds.everything])]
             jobs = [
                 self.job(self.race.leader, fold, 10**6 + k, keep_states=True) for k, fold in enumerate(folds)
             ]
-            seconds = self.budget.share(1 - _CLOSING_SHARE)
-            if seconds is not None:
-                seconds = max(seconds - checkpoint_seconds * self.final_waves(lab), 0.01)
-            final = Trained(lab, jobs[0], *lab.run(jobs, steps, self.budget, seconds=seconds, stack=False))
-            self.work += sum(each.steps[-1] for each in (final.outcome, final.twin) if each and each.steps)
+            seconds = self._seconds_left()
+            waves, hurried = self.final_waves(lab), False
+            if seconds is not None and pace is not None:
+                seconds = max(seconds - pace.checkpoint, 0.01)
+                hurried = seconds < _HURRIED * waves * steps * pace.step
+            if one_model and waves > 1 and hurried:
+                final = self._with_sequel(lab, jobs, steps, seconds or 0.0)
+            else:
+                outcomes = lab.run(jobs, steps, self.budget, seconds=seconds, stack=False)
+                final = Trained(lab, jobs[0], *outcomes)
+            runs = final.outcome, final.twin, final.sequel
+            self.work += sum(each.steps[-1] for each in runs if each and each.steps)
             if not self.budget.interrupted and final.score < WORKABLE:
                 self.best = final
             else:
@@ -145,6 +175,23 @@ class Study:
         if self.budget.interrupted:
             raise KeyboardInterrupt
         raise CorralError("Training diverged with every recipe. Lower lr, or check the data for NaN.")
+
+    def _with_sequel(self, lab: Lab, jobs: list[Job], steps: int, seconds: float) -> Trained:
+        run, whole = partial(lab.run, budget=self.budget, stack=False), 1 + _SEQUEL_LENGTH
+        (outcome,) = run(jobs[:1], math.ceil(steps / whole), seconds=seconds / whole)
+        judged = Trained(lab, jobs[0], outcome)
+        if self.budget.interrupted or not judged.score < WORKABLE:
+            return judged
+        stop, length, left = outcome.choice()[0], outcome.steps[-1], max(self._seconds_left() or 0, 0.01)
+        if stop < len(outcome.steps) - 1:
+            stop = max(stop - 1, 0)
+        # After an early peak it starts before the peak, and at a rate that takes it no further past.
+        rate = _SEQUEL_RATE * jobs[1].lr * outcome.steps[stop] / length
+        job = replace(jobs[1], lr=rate, start=outcome.states[stop])
+        (sequel,) = run([job], math.ceil(_SEQUEL_LENGTH * steps / whole), seconds=left, checkpoints=1)
+        if self.budget.interrupted or _diverged(sequel.states[0]):  # cut short, it is left at a high rate
+            return judged
+        return replace(judged, sequel=sequel)
 
     def trials(self) -> Iterator[tuple[Recipe, Point, Trial]]:
         for _, trials in self.race.rounds:
