@@ -1,4 +1,5 @@
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 import corral
+from corral.data import cache
 from corral.data.images import read_labelled
 from corral.training.loop import Loop
+from corral.tuning.images import ImageProblem
 from tests.images.shapes import drawings
 
 NAMES = ["bar", "roof", "floor"]
@@ -83,6 +86,20 @@ def test_a_model_of_format_1_predicts_as_it_did():
     folder = Path(__file__).parent
     probabilities = corral.load(folder / "format-1").predict_proba(NEW[0][:6])
     assert np.log(probabilities) == pytest.approx(np.loadtxt(folder / "format-1.txt"), abs=1e-3)
+
+
+def test_images_too_many_for_memory_train_from_a_mapped_file_to_the_same_model(
+    fitted, folder, tmp_path, monkeypatch
+):
+    trained_on, of = [], ImageProblem.of
+    monkeypatch.setattr(cache, "available_memory", lambda: 1000)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setattr(ImageProblem, "of", lambda *args: (trained_on.append(args[-1]), of(*args))[1])
+    mapped = classifier().fit(*read_labelled(folder)[:2])
+    assert trained_on == [True]
+    assert np.array_equal(mapped.predict_proba(NEW[0]), fitted.predict_proba(NEW[0]))
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
 def test_a_given_recipe_is_used_as_it_is_on_larger_colour_images():

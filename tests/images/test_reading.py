@@ -1,9 +1,13 @@
+import shutil
+import tracemalloc
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import corral
-from corral.data import pixels
+from corral.data import cache, pixels
 from corral.data.images import is_image_data, read_labelled, read_unlabelled
 from corral.data.pixels import PixelFormat, as_images
 
@@ -63,6 +67,23 @@ def test_every_form_of_one_picture_reads_alike(tmp_path):
     for channels in (1, 3):
         read = PixelFormat(16, 24, channels).read_all(as_images(forms))
         assert np.abs(read - RAMP[..., None] / 255).max() < 0.03
+
+
+def test_a_set_too_large_for_memory_is_mapped_and_never_held(monkeypatch):
+    images = np.random.default_rng(0).integers(256, size=(10_000, 16, 16, 3), dtype=np.uint8)
+    form, wanted = PixelFormat.fit(images), np.arange(len(images)) % 7 > 0
+    held = form.read_all(images)
+    monkeypatch.setattr(cache, "available_memory", lambda: held.nbytes)
+    tracemalloc.start()
+    try:
+        mapped, peak = form.read_all(images, wanted), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(mapped, held[wanted])
+    assert peak < held.nbytes / 3
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=10**6))
+    with pytest.raises(corral.CorralError, match=r"cache of 15 MB.*1 MB is free.*TMPDIR"):
+        form.read_all(images)
 
 
 def test_the_format_follows_the_typical_image():

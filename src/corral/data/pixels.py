@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.data.limits import check_memory
+from corral.data.cache import collect
 from corral.errors import CorralError
 
 MAX_PIXELS = 120_000_000
@@ -61,14 +61,18 @@ class PixelFormat:
         for start in range(0, len(images), _AT_ONCE):
             yield (known.read(images[start : start + _AT_ONCE]) - self.mean) / self.deviation
 
-    def read_all(self, images: Images) -> np.ndarray:
-        """All the ``batches`` as one array of float16, which holds 8-bit pixels in half the memory."""
-        shape = (len(images), self.height, self.width, self.channels)
-        check_memory(3 * int(np.prod(shape)), f"A set of {len(images):,} images")
-        pixels = np.empty(shape, np.float16)
-        for index, batch in enumerate(self.batches(images)):
-            pixels[index * _AT_ONCE : (index + 1) * _AT_ONCE] = batch.clip(-1e3, 1e3)
-        return pixels
+    def read_all(self, images: Images, wanted: np.ndarray | None = None) -> np.ndarray:
+        """The ``batches`` as one array of float16, which holds 8-bit pixels in half the memory.
+
+        One too large for memory is mapped from a temporary file. ``wanted`` marks the images to keep.
+        """
+        wanted = np.ones(len(images), bool) if wanted is None else wanted
+        blocks = (
+            batch[wanted[index * _AT_ONCE : (index + 1) * _AT_ONCE]].clip(-1e3, 1e3)
+            for index, batch in enumerate(self.batches(images))
+        )
+        shape = (int(wanted.sum()), self.height, self.width, self.channels)
+        return collect(blocks, shape, np.dtype(np.float16), f"A set of {shape[0]:,} images")
 
     def read(self, images: Images) -> np.ndarray:
         """Pixels from 0 to 1."""

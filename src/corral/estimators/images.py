@@ -24,7 +24,7 @@ from corral.estimators.labels import (
     target_frame,
 )
 from corral.estimators.saving import PathLike
-from corral.models.convolutional import ImageNetwork
+from corral.models.convolutional import DESIGN, ImageNetwork
 from corral.report.contents import Report
 from corral.report.page import check_destination
 from corral.training.hardware import choose_device
@@ -38,7 +38,7 @@ from corral.tuning.tables.pooling import Score, score_predictions
 from corral.tuning.tables.tasks import Classes
 from corral.tuning.traits import to_channels_last
 
-_EXTRA_REPORT_STEPS = 2000  # at most, beyond as many as the fit took
+_REPORT_SHARE, _SHORT_REPORT_STEPS = 0.6, 2000  # of the fit's steps; a short fit's may be doubled up to these
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class _Fit:
     work: int
     seed: int
     notes: list[str]
+    design: int = 1  # the first models were saved without it
 
 
 class CorralImageClassifier(ClassifierMixin, CorralEstimator):
@@ -89,7 +90,9 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
             raise CorralError(f"A classifier needs two or more classes, but y has only {target.classes}.")
         recipe = None if self.recipe is None else Recipe(self.recipe)
         with torch.inference_mode(False), seeded(seed, choose_device(self.device)):
-            problem = self._problem(pixels.read_all(images), target, len(target.classes), seed)
+            problem = self._problem(
+                pixels.read_all(images, target.present), target, len(target.classes), seed
+            )
             with budget.interruptible(), self._progress_bar(1.0) as advance:
                 study, trained, breadth = search_images(
                     problem, self.effort, recipe, seed, budget, checkpoint, [self.time_limit], advance
@@ -118,8 +121,10 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
             check_destination(path)
         fit, images = self._fit, as_images(X)
         target = _read_labels(y, len(images), self.classes_)
-        problem = self._problem(self._pixels.read_all(images), target, len(self.classes_), fit.seed)
-        work = fit.work + min(fit.work, _EXTRA_REPORT_STEPS)
+        problem = self._problem(
+            self._pixels.read_all(images, target.present), target, len(self.classes_), fit.seed
+        )
+        work = max(_REPORT_SHARE * fit.work, min(2 * fit.work, _SHORT_REPORT_STEPS))
         subject = Subject(
             problem.lab(PROXY_BREADTH), problem.folds, self._recipe, problem.lr, fit.steps, fit.seed, work
         )
@@ -155,10 +160,9 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
         return tags
 
     def _problem(self, pixels: np.ndarray, target: TargetColumn, classes: int, seed: int) -> ImageProblem:
-        device, present = choose_device(self.device), target.present
-        images = _as_tensor(pixels if present.all() else pixels[present])
-        labels = torch.from_numpy(target.values[present]).long()
-        return ImageProblem.of(images, labels, classes, seed, device, count_workers(self.n_jobs, device))
+        device, labels = choose_device(self.device), torch.from_numpy(target.values[target.present]).long()
+        workers, mapped = count_workers(self.n_jobs, device), isinstance(pixels, np.memmap)
+        return ImageProblem.of(_as_tensor(pixels), labels, classes, seed, device, workers, mapped)
 
     def _keep(self, study: Study, trained: Trained, breadth: float, target: TargetColumn) -> None:
         """Calibrate and score by the network that has not seen the held-out images."""
@@ -174,7 +178,7 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
         self._networks, self._recipe = [each.cpu().requires_grad_(False) for each in networks], recipe
         steps, notes = trained.outcome.steps[-1], list(describe(study, trained))
         self._fit = _Fit(
-            target.name, list(task.shares), breadth, sharpness, steps, study.work, study.seed, notes
+            target.name, list(task.shares), breadth, sharpness, steps, study.work, study.seed, notes, DESIGN
         )
 
     def _export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -196,7 +200,7 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
         self._recipe, self._fit = Recipe.from_json(settings["recipe"]), _Fit(**settings["fit"])
         self._score = replace(Score(**settings["score"]), interval=tuple(settings["score"]["interval"]))
         with seeded(0):  # building a network draws weights
-            shape = tensors["0.patches"], len(self.classes_), self._fit.breadth
+            shape = tensors["0.patches"], len(self.classes_), self._fit.breadth, self._fit.design
             networks = torch.nn.ModuleList(ImageNetwork(*shape) for _ in range(settings["networks"]))
         networks.load_state_dict(tensors)
         self._networks = [to_channels_last(each).eval().requires_grad_(False) for each in networks]

@@ -8,19 +8,21 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import Subset, TensorDataset
 
 from corral.core import Recipe
 from corral.data.atomic import PathLike
 from corral.models.convolutional import ImageNetwork, whitening_filters
-from corral.regularizers import EMA, Dropout, LabelSmoothing, Mirror, WeightDecay
+from corral.regularizers import EMA, Affine, Dropout, LabelSmoothing, Mirror, Shift, WeightDecay
 from corral.training.loop import flat_then_linear
 from corral.training.muon import FilterMuon
 from corral.training.parallel import Budget
 from corral.tuning.journal import Journal
 from corral.tuning.lab import Lab
 from corral.tuning.material import Folds, Material, batch_size_for, make_folds
-from corral.tuning.planning import Plan, counted_plan, timed_plan
+from corral.tuning.planning import Pace, Plan, counted_plan, timed_plan
 from corral.tuning.proposals import propose
 from corral.tuning.space import Range, Scale, Space
 from corral.tuning.study import Study, Trained, identify
@@ -33,6 +35,7 @@ _BREADTHS = (0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0, 4.0)
 _FINAL_SHARE, _RACE_REACH = 0.88, 6
 _LONGEST = 3.0  # times the usual number of epochs
 _ROWS_FOR_TEN_FOLDS = 3000
+_CPU_BATCH = 64  # the maps of more images outgrow the caches
 
 
 class Size(NamedTuple):
@@ -62,11 +65,21 @@ class ImageProblem:
 
     @classmethod
     def of(
-        cls, images: Tensor, labels: Tensor, classes: int, seed: int, device: torch.device, workers: int
+        cls,
+        images: Tensor,
+        labels: Tensor,
+        classes: int,
+        seed: int,
+        device: torch.device,
+        workers: int,
+        mapped: bool = False,
     ) -> "ImageProblem":
-        material = Material((images, labels), device)
+        """Images that are ``mapped`` from a file go to an accelerator a batch at a time."""
+        streamed = mapped and device.type != "cpu"
+        rows = Subset(TensorDataset(images, labels), range(len(images))) if streamed else (images, labels)
+        material = Material(rows, device)
         count = 10 if len(images) >= _ROWS_FOR_TEN_FOLDS else 5
-        folds = make_folds(material, None, None, batch_size_for(len(images)), seed, count)
+        folds = make_folds(material, None, None, _batch_size(material), seed, count)
         return cls(material, folds, whitening_filters(images[material.spread(500)]), classes, workers)
 
     def lab(self, breadth: float, on_step: Callable[[], None] = lambda: None) -> Lab:
@@ -74,7 +87,7 @@ class ImageProblem:
             partial(ImageNetwork, self.patches, self.classes, breadth),
             self.material,
             "cross_entropy",
-            batch_size_for(self.material.rows),
+            _batch_size(self.material),
             self.workers,
             FilterMuon,
             schedule=partial(flat_then_linear, decay=0.8),
@@ -83,13 +96,14 @@ class ImageProblem:
 
     @property
     def lr(self) -> float:
-        return round(0.08 * (batch_size_for(self.material.rows) / 128) ** 0.5, 3)
+        return round(0.08 * (_batch_size(self.material) / 128) ** 0.5, 3)
 
     @property
     def usual_steps(self) -> int:
         """Beyond this length, time is better spent on breadth."""
         rows = self.material.rows
-        return max(round(min(max(2200 / rows**0.5, 4), 60) * rows / batch_size_for(rows)), 100)
+        epochs = min(max(25_000 / rows**0.75, 4), 60)
+        return max(round(epochs * rows / _batch_size(self.material)), 100)
 
     def decay(self, steps: int) -> WeightDecay:
         """It goes with the length of a run, so a short trial cannot choose it for a long one."""
@@ -111,6 +125,7 @@ def search_images(
     advance: Callable[[float], None],
 ) -> tuple[Study, Trained, float]:
     """The study, its result and that result's breadth. ``advance`` is told each share of the work done."""
+    _keep_freed_memory()
     meter = _Meter(budget, advance)
     proxy, size = problem.lab(PROXY_BREADTH, meter.step), SIZES[effort]
     journal = Journal()
@@ -140,25 +155,44 @@ def search_images(
         if recipe is None:
             study = replace(study, space=Space(space, problem.decay(plan.final_steps)))
         study.run_race(plan, len(plan.ladder), pace, final_seconds)
-        trained = study.finish(
-            problem.lab(breadth, meter.step), longest, 2 * pace.checkpoint * _cost(breadth)
-        )
+        # After the last checkpoint, the held-out images are scored in several views.
+        closing = Pace(pace.step * _cost(breadth), 4 * pace.checkpoint * _cost(breadth))
+        trained = study.finish(problem.lab(breadth, meter.step), longest, closing)
     return study, trained, PROXY_BREADTH if trained.lab is proxy else breadth
 
 
 @torch.no_grad()
 def mean_logits(networks: Sequence[nn.Module], recipe: Recipe, images: Tensor) -> Tensor:
-    """Over the networks, and over each mirror image that they were trained on."""
-    views = [images]
+    """Over the networks, each mirror image that they were trained on, and a shift if they know shifts."""
+    mirrored = [images]
     for part in (part for part in recipe if isinstance(part, Mirror) and not part.is_off):
-        views += [view.flip(-2 if part.vertical else -1) for view in views]
-    return torch.stack([network(view) for network in networks for view in views]).mean(0)
+        mirrored += [view.flip(-2 if part.vertical else -1) for view in mirrored]
+    shifts = any(isinstance(part, Shift | Affine) and not part.is_off for part in recipe)
+    logits = []
+    for index, network in enumerate(networks):
+        views = list(mirrored)
+        if shifts and network.design != 1:
+            # One pixel moves every pooling window; each network looks its own way.
+            margins = (1, -1, 1, -1) if index % 2 else (-1, 1, -1, 1)
+            views += [F.pad(view.float(), margins, "replicate") for view in mirrored]
+        logits += [torch.cat([network(some) for some in view.split(_CPU_BATCH)]) for view in views]
+    return torch.stack(logits).mean(0)
+
+
+def _batch_size(material: Material) -> int:
+    size = batch_size_for(material.rows)
+    return min(size, _CPU_BATCH) if material.device.type == "cpu" else size
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block that it has freed. With less, each step faults its maps in anew."""
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _cost(breadth: float) -> float:
     """The time of a step, relative to the proxy's."""
     ratio = breadth / PROXY_BREADTH
-    return 0.15 + 0.5 * ratio + 0.35 * ratio**2
+    return 0.25 + 0.55 * ratio + 0.2 * ratio**2
 
 
 class _Meter:

@@ -67,10 +67,10 @@ def digest(values: Iterable[Any]) -> str:
     for value in values:
         if isinstance(value, Tensor):
             hashed.update(f"{value.dtype}{value.shape}".encode())
-            for block in value.detach().reshape(-1).split(2**22):
-                hashed.update(
-                    block.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
-                )
+            rows = torch.atleast_1d(value.detach())  # flattening would copy all of a permuted tensor
+            for block in rows.split(max(2**22 * len(rows) // max(rows.numel(), 1), 1)):
+                flat = block.cpu().clone(memory_format=torch.contiguous_format).view(-1)
+                hashed.update(flat.view(torch.uint8).numpy())
         else:
             hashed.update(_described(value).encode())
     return hashed.hexdigest()

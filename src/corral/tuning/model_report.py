@@ -27,7 +27,7 @@ from corral.tuning.proposals import sample_inputs
 from corral.tuning.scoring import Outcome, row_losses
 from corral.tuning.traits import has_classes
 
-_CHECKPOINTS, _SEEN = 8, 256
+_CHECKPOINTS, _FEWEST_CHECKPOINTS, _SEEN = 8, 4, 256
 _LOSS_NAMES = {"cross_entropy": "log loss", "binary_cross_entropy": "log loss", "mse": "squared error"}
 
 
@@ -70,7 +70,9 @@ def model_report(
             for each in recipes
             for k, own in enumerate(folds)
         ]
-        outcomes = lab.run(jobs, steps, Budget(), checkpoints=min(_CHECKPOINTS, steps), on_finish=keep_state)
+        # Judging a row costs about a third of training on it.
+        checkpoints = min(max(steps * lab.batch_size // fold.judged_rows, _FEWEST_CHECKPOINTS), _CHECKPOINTS)
+        outcomes = lab.run(jobs, steps, Budget(), checkpoints=min(checkpoints, steps), on_finish=keep_state)
         groups = [outcomes[start : start + len(folds)] for start in range(0, len(jobs), len(folds))]
         return [[_arm(lab, group, fold, constant)] for group in groups]
 
