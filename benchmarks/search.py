@@ -1,13 +1,15 @@
-"""Corral's search beside Optuna, and the image estimator, against their targets.
+"""Corral's search beside Optuna, and the command line on images, against their targets.
 
-    python benchmarks/search.py FOLDER [--parts peer errors images] [--tasks mnist ...] [--seeds 3]
+    python benchmarks/search.py FOLDER [--parts peer errors images] [--tasks mnist ...] [--seeds 0 1 2]
+                                       [--threads 1] [--out results.jsonl]
+    python benchmarks/search.py --merge results.jsonl more.jsonl
 
 FOLDER holds ``images/`` (mnist.npz, fashion_mnist.npz, cifar10_subset.npz), ``tables/satimage.parquet``
 and ``text/tiny_shakespeare.txt``. Test rows are scored once, after each method has returned its model.
 
     peer    test loss of ``corral.search`` with 60 s, and of Optuna over the same space with 180 s
     errors  test error of the small CNN on 1,000 images, plain and after a search of 120 s
-    images  test error and peak memory of ``CorralImageClassifier`` with 300 s, as ``corral fit`` runs it
+    images  test error and peak memory of ``corral fit --time-limit 300`` and ``corral predict``
 
 The table and the text played no part in choosing the search's portfolio. Each run has a process of its own.
 """
@@ -16,7 +18,11 @@ import argparse
 import copy
 import json
 import multiprocessing
+import os
 import resource
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -33,7 +39,6 @@ from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 
 import corral
-from corral.data.images import read_labelled, read_unlabelled
 from corral.tuning.material import batch_size_for
 from corral.tuning.scoring import SHARPNESS
 
@@ -41,14 +46,14 @@ IMAGE_FILES = {"mnist": "mnist.npz", "fashion": "fashion_mnist.npz", "cifar": "c
 PARTS = {
     "peer": (["mnist", "fashion", "table", "text"], {"corral": 60, "optuna": 180}),
     "errors": (["mnist", "fashion"], {"plain": 0, "corral": 120}),
-    "images": (["mnist", "fashion", "cifar"], {"estimator": 300}),
+    "images": (["mnist", "fashion", "cifar"], {"command": 300}),
 }
 ERROR_TARGETS = {
     "errors": {"mnist": 1.8, "fashion": 14.7},
     "images": {"mnist": 0.35, "fashion": 5.7, "cifar": 19.0},
 }
 MEMORY_TARGET_GB = 3.0
-PEER_EPOCHS = (5, 150)
+PEER_EPOCHS = (5, 300)  # up to the most that Corral trains for
 
 Pair = tuple[Tensor, Tensor]
 
@@ -60,6 +65,12 @@ class Task:
     make_model: Callable[[], nn.Module]
     train: Pair
     test: Pair
+    stacks: bool = False
+
+    @property
+    def batch_size(self) -> int:
+        """As Corral's search sets it under a time limit."""
+        return batch_size_for(len(self.train[0]), cheap_rows=self.stacks)
 
 
 class Classifier(nn.Module):
@@ -111,7 +122,7 @@ def load_task(folder: Path, name: str) -> Task:
             torch.tensor, train_test_split(x, y, train_size=2000, random_state=0, stratify=y)
         )
         scaled, scaled_test = ((each - x.mean(0)) / x.std(0) for each in (x, x_test))
-        return Task(partial(mlp, x.shape[1], int(y.max()) + 1), (scaled, y), (scaled_test, y_test))
+        return Task(partial(mlp, x.shape[1], int(y.max()) + 1), (scaled, y), (scaled_test, y_test), True)
     text = (folder / "text" / "tiny_shakespeare.txt").read_bytes()[: 1500 * 41]
     symbols, tokens = torch.tensor(list(text)).unique(return_inverse=True)
     train, test = ((rows[:, :-1], rows[:, 1:]) for rows in tokens.view(-1, 41).split(750))
@@ -141,7 +152,7 @@ def plain_loop(
     (x, y), started = data, time.monotonic()
     for epoch in range(epochs):
         model.train()
-        batches = torch.randperm(len(x)).split(batch_size_for(len(task.train[0])))
+        batches = torch.randperm(len(x)).split(task.batch_size)
         for index, rows in enumerate(batches):
             progress = max(
                 (epoch + index / len(batches)) / epochs, (time.monotonic() - started) / (deadline - started)
@@ -211,16 +222,47 @@ def run_optuna(task: Task, seconds: float, seed: int) -> nn.Module:
     return model
 
 
-def run(folder: Path, name: str, method: str, seconds: float, seed: int) -> dict[str, Any]:
+def run_commands(path: Path, seconds: float, seed: int, report: bool) -> tuple[Pair, float, corral.Recipe]:
+    """Test logits and labels, the seconds that ``corral fit`` took from start to exit, and its recipe."""
+    with tempfile.TemporaryDirectory() as folder:
+        model, answers = Path(folder, "model"), Path(folder, "answers.csv")
+
+        def command(*arguments: object) -> None:
+            subprocess.run(
+                [sys.executable, "-m", "corral.cli", *map(str, arguments)], check=True, stdout=sys.stderr
+            )
+
+        started = time.monotonic()
+        command(
+            "fit",
+            path,
+            "--out",
+            model,
+            "--time-limit",
+            seconds,
+            "--seed",
+            seed,
+            *["--no-report"] * (not report),
+        )
+        taken = time.monotonic() - started
+        command("predict", model, path, "--out", answers)
+        probabilities = pd.read_csv(answers).filter(like="probability_").to_numpy()
+        with np.load(path) as arrays:
+            labels = torch.tensor(arrays["y_test"]).long().flatten()
+        return (
+            (torch.tensor(probabilities).clamp_min(1e-12).log(), labels),
+            taken,
+            corral.load(model).recipes_[0][0],
+        )
+
+
+def run(folder: Path, name: str, method: str, seconds: float, seed: int, report: bool) -> dict[str, Any]:
     torch.manual_seed(seed)
     torch.set_flush_denormal(True)
-    if method == "estimator":
-        path, started = folder / "images" / IMAGE_FILES[name], time.monotonic()
-        images, labels, _ = read_labelled(path)
-        estimator = corral.CorralImageClassifier(time_limit=seconds, random_state=seed).fit(images, labels)
-        taken, recipe = time.monotonic() - started, estimator.recipes_[0][0]
-        images, labels, _ = read_unlabelled(path)
-        logits, truth = torch.tensor(estimator.predict_proba(images)).log(), torch.tensor(labels).long()
+    if method == "command":
+        (logits, truth), taken, recipe = run_commands(
+            folder / "images" / IMAGE_FILES[name], seconds, seed, report
+        )
     else:
         task, recipe, started = load_task(folder, name), None, time.monotonic()
         if method == "corral":
@@ -232,18 +274,24 @@ def run(folder: Path, name: str, method: str, seconds: float, seed: int) -> dict
             model = last_model(plain_loop(task, task.train, corral.Recipe(), 1e-3, 30))
         taken = time.monotonic() - started
         logits, truth = flat_logits(model, task.test)
+    measured = resource.RUSAGE_CHILDREN if method == "command" else resource.RUSAGE_SELF
     return {
         "loss": F.cross_entropy(logits, truth).item(),
         "error": 100 * (logits.argmax(1) != truth).float().mean().item(),
+        "limit": seconds,
         "seconds": taken,
-        "gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
+        "threads": torch.get_num_threads(),
+        "gb": resource.getrusage(measured).ru_maxrss * 1024 / 1e9,
         "recipe": " ".join(repr(part).removeprefix("corral.") for part in recipe or ()),
     }
 
 
 def summarise(results: pd.DataFrame) -> pd.DataFrame:
-    groups = results.groupby(["part", "task", "method"], sort=False)
-    table = groups.agg({"seed": "count", "loss": "mean", "error": "mean", "seconds": "max", "gb": "max"})
+    """Of two results for one run, the later counts."""
+    keys = ["part", "task", "method"]
+    groups = results.drop_duplicates([*keys, "seed"], keep="last").groupby(keys)
+    largest = dict.fromkeys(["limit", "seconds", "threads", "gb"], "max")
+    table = groups.agg({"seed": "count", "loss": "mean", "error": "mean"} | largest)
     table = table.rename(columns={"seed": "seeds"}).assign(target="", met="")
     for (part, task, method), row in table.iterrows():
         if method == "corral" and (part, task, "optuna") in table.index:
@@ -264,18 +312,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--tasks", nargs="+", choices=[*IMAGE_FILES, "table", "text"])
-    parser.add_argument("--methods", nargs="+", choices=["corral", "optuna", "plain", "estimator"])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--methods", nargs="+", choices=["corral", "optuna", "plain", "command"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--threads", type=int, help="for each run; by default as many as torch takes")
+    parser.add_argument("--report", action="store_true", help="let corral fit write its report too")
+    parser.add_argument("--out", type=Path, help="a JSON-lines file to append each result to")
+    parser.add_argument(
+        "--merge", nargs="+", type=Path, help="run nothing, and print the table of these files"
+    )
     parser.add_argument(
         "--time-scale", type=float, default=1.0, help="a factor on every limit, for a smoke test"
     )
     options, results = parser.parse_args(), []
+    if options.merge:
+        results = [json.loads(line) for path in options.merge for line in path.read_text().splitlines()]
+        print(summarise(pd.DataFrame(results)).to_string())
+        return
+    if options.folder is None:
+        parser.error("give FOLDER or --merge")
+    if options.threads:
+        os.environ.update(dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(options.threads)))
     runs = [
         {"part": part, "task": task, "method": method, "seed": seed}
-        for seed in range(options.seeds)
+        for seed in options.seeds
         for part in options.parts
         for task in PARTS[part][0]
         for method in PARTS[part][1]
@@ -286,10 +348,15 @@ def main() -> None:
     for each in runs:
         seconds = PARTS[each["part"]][1][each["method"]] * options.time_scale
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            job = process.submit(run, options.folder, each["task"], each["method"], seconds, each["seed"])
+            job = process.submit(
+                run, options.folder, each["task"], each["method"], seconds, each["seed"], options.report
+            )
             results.append(each | job.result())
         print(json.dumps(results[-1]), flush=True)
-    print(f"\ntorch {torch.__version__}, {torch.get_num_threads()} threads, limits × {options.time_scale:g}")
+        if options.out:
+            with options.out.open("a") as file:
+                print(json.dumps(results[-1]), file=file)
+    print(f"\ntorch {torch.__version__}")
     print(summarise(pd.DataFrame(results)).to_string())
 
 
