@@ -43,7 +43,8 @@ def test_the_count_of_weights_is_the_networks():
     problem = problem_of()
     for candidate in candidates_for(problem, PLANS["default"]):
         network = build_network(problem.tasks, problem.layout, candidate.architecture, [0])
-        assert candidate.weights(problem) == sum(w.numel() for w in network.parameters() if w.ndim > 2)
+        counted = [w for name, w in network.named_parameters() if w.ndim > 2 and "waves" not in name]
+        assert candidate.weights(problem) == sum(w.numel() for w in counted)
 
 
 def test_many_rows_get_fewer_members_that_hold_out_less():
@@ -113,7 +114,9 @@ def room_for(monkeypatch):
 
 def test_running_out_of_memory_shrinks_the_group_and_then_the_batch(room_for):
     problem = problem_of(400)
-    candidates = [replace(each, steps=10) for each in candidates_for(problem, PLANS["high"])[:2]]
+    candidates = [
+        replace(each, steps=10) for each in candidates_for(problem, plan_for("fast", 400, META))[:2]
+    ]
 
     def last_snapshots(rows):
         room_for(rows)

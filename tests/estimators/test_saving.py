@@ -94,10 +94,12 @@ def test_saving_replaces_an_earlier_model_and_nothing_else(estimator, folder):
     assert (folder / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("kind", ["CorralClassifier", "CorralRegressor", "CorralTableModel"])
+@pytest.mark.parametrize(
+    "kind", ["CorralClassifier", "CorralRegressor", "CorralRegressor-waves", "CorralTableModel"]
+)
 def test_a_model_of_format_1_predicts_as_it_did(kind):
     folder = Path(__file__).parent / "format-1"
     model, rows = corral.load(folder / kind), pd.read_csv(folder / "rows.csv", dtype=str)
-    assert type(model).__name__ == kind
+    assert type(model).__name__ == kind.partition("-")[0]
     predictions = np.column_stack(model.predict_features(model.schema_.apply(rows)))
     np.testing.assert_allclose(predictions, np.loadtxt(folder / f"{kind}.txt", ndmin=2), atol=1e-5)

@@ -45,7 +45,7 @@ class Candidate:
         return self.architecture, self.steps, self.batch_size
 
     def weights(self, problem: Problem) -> int:
-        """How many one member has, biases and scales aside."""
+        """How many one member has, in its matrices and lookups."""
         heads = (task.head(self.architecture.quantiles)[0] for task in problem.learned.values())
         return self.architecture.count_weights(problem.layout, sum(map(len, heads)))
 

@@ -15,6 +15,7 @@ from corral.tuning.tables.tasks import Task
 
 _ROUNDS = 8
 _PARTS = 4
+_NEWCOMERS_SHARES = (0.5, 0.25)
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Pool(NamedTuple):
 
 
 def choose_pool(judge: Judge, newcomers: Judge | None = None) -> Pool:
-    """The judge's pool. That of the ``newcomers`` gets half if this helps by two standard errors.
+    """The judge's pool. The ``newcomers`` get half, or a quarter, if this helps by two standard errors.
 
     With few labels, one selection over both would follow the noise in the held-out rows.
     """
@@ -116,15 +117,18 @@ def choose_pool(judge: Judge, newcomers: Judge | None = None) -> Pool:
     if newcomers is None or alone.score is None:
         return alone
     task, weights = judge.task, judge.weights.double().numpy()
-    together = task.predict(judge.cross_fitted_opinion.lerp(newcomers.cross_fitted_opinion, 0.5))
-    gains = task.row_losses(judge.cross_fitted(), judge.values) - task.row_losses(together, judge.values)
-    gain, error = _mean_and_error(gains, weights / weights.sum())
-    if not gain > 2 * error:
-        return alone
-    others, factor = newcomers.pool()
-    own, others = shares * sharpness, others * factor
-    shares = torch.cat([own[:1] + others[:1], own[1:], others[1:]]) / (sharpness + factor)
-    return Pool(shares, (sharpness + factor) / 2, judge.score(together))
+    losses = task.row_losses(judge.cross_fitted(), judge.values)
+    for offer in _NEWCOMERS_SHARES:
+        together = task.predict(judge.cross_fitted_opinion.lerp(newcomers.cross_fitted_opinion, offer))
+        gain, error = _mean_and_error(
+            losses - task.row_losses(together, judge.values), weights / weights.sum()
+        )
+        if gain > 2 * error:
+            others, factor = newcomers.pool()
+            own, others = shares * sharpness * (1 - offer), others * factor * offer
+            shares = torch.cat([own[:1] + others[:1], own[1:], others[1:]])
+            return Pool(shares / shares.sum(), float(shares.sum()), judge.score(together))
+    return alone
 
 
 def _mean_and_error(values: np.ndarray, shares: np.ndarray) -> tuple[float, float]:

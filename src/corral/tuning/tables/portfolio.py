@@ -14,7 +14,7 @@ from corral.tuning.tables.problem import Problem
 
 Effort = Literal["fast", "default", "high"]
 
-_MOST_LOOKUPS = 128
+_MOST_CURVES = 128  # step functions or waves, over all the columns
 _LEVEL_PRECISION = 0.25
 _ROWS_BEFORE_WIDENING = 50_000
 _FEWEST_UNLABELLED = 0.25  # for each labelled row; fewer could not repay the time
@@ -73,13 +73,15 @@ class Plan:
     breadth: float = 1.0
 
 
-# Deep, on the numbers as they are, with lookups that learn slowly: for smooth interactions.
+# Deep, on the numbers as they are and waves of them: for curves and smooth interactions.
 _SMOOTH = Style(
-    Architecture(width=80, depth=3, step_functions=2, ranked=0.0, quantiles=1),
+    Architecture(width=80, depth=3, step_functions=0, ranked=0.0, quantiles=1, waves=4),
     (Variant(decay=0.05, dropout=0.0, lookup_rate=0.004), Variant(decay=0.1, dropout=0.1, lookup_rate=0.001)),
     Teaching(strength=2.0, noise=0.15),
     length=0.9,
 )
+# The same with step functions that learn slowly: for interactions between thresholds.
+_STEPPED = replace(_SMOOTH, architecture=replace(_SMOOTH.architecture, step_functions=2, waves=0))
 # On ranks, with lookups that learn fast: for skewed columns, thresholds and outliers, where trees do well.
 _SHARP = Style(
     Architecture(width=48, depth=2, step_functions=3, ranked=1.0),
@@ -100,7 +102,7 @@ _PLAIN = Style(
 PLANS: dict[Effort, Plan] = {
     "fast": Plan((_SMOOTH, _SHARP), members=4, length=0.6),
     "default": Plan((_SMOOTH, _SHARP, _PLAIN), members=6),
-    "high": Plan((_SMOOTH, _SHARP, _PLAIN), members=8, variants=2, length=2.0, breadth=1.4),
+    "high": Plan((_SMOOTH, _STEPPED, _SHARP, _PLAIN), members=10, length=2.0, breadth=1.4),
 }
 
 
@@ -132,7 +134,8 @@ def candidates_for(problem: Problem, plan: Plan, recipe: Recipe | None = None) -
         architecture = replace(
             style.architecture,
             width=16 * round(style.architecture.width * breadth / 16),
-            step_functions=min(style.architecture.step_functions, round(_MOST_LOOKUPS / max(binned, 1))),
+            step_functions=min(style.architecture.step_functions, round(_MOST_CURVES / max(binned, 1))),
+            waves=min(style.architecture.waves, _MOST_CURVES // max(binned, 1)),
         )
         shape = architecture, round(steps * style.length), batch_size
         for variant in style.variants[: plan.variants]:

@@ -17,9 +17,9 @@ _WIDTH, _MOST_STEPS = 32, 200
 
 def sparse_inputs(bench: Bench) -> tuple[L1, np.ndarray]:
     """The penalty, and the size of each input's scale under it: numbers, then flags."""
-    # Lookups would read the inputs past their scales, and without decay the next layer would undo them.
+    # Lookups and waves would read past the scales, and without decay the next layer would undo them.
     architecture = replace(
-        bench.candidate.architecture, width=_WIDTH, depth=2, step_functions=0, level_size=0
+        bench.candidate.architecture, width=_WIDTH, depth=2, step_functions=0, level_size=0, waves=0
     )
     candidate = replace(
         bench.candidate, architecture=architecture, steps=min(bench.candidate.steps, _MOST_STEPS)
