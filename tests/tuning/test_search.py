@@ -111,8 +111,8 @@ def test_a_network_that_peaks_early_does_not_overfit_in_its_sequel(monkeypatch):
     options = {"space": corral.Space(), "optimizer": torch.optim.Adam, "lr": 0.01}
     found = corral.search(Perceptron, noisy(), time_limit=10, n_jobs=1, **options)
     x, y = noisy(1000, seed=1)
-    assert found.stop < 0.7 * found.steps
-    assert "more steps on every row" in " ".join(found.notes)
+    assert "overfitted early" in " ".join(found.notes)
+    assert 9 <= sum(clock) <= 11
     assert F.cross_entropy(found.model(x), y) < 0.5
 
 

@@ -59,7 +59,9 @@ class Found:
         losses, units = np.stack(outcome.held), job.fold.units
         chosen = cross_fitted(losses, outcome.weights, outcome.sharpness, units)
         loss = interval(losses[*chosen, np.arange(len(units))], outcome.weights, units)
-        steps, notes = outcome.steps[-1] + trained.sequel_steps, describe(study, trained)
+        steps, taken, notes = outcome.steps[-1], outcome.steps[stop], describe(study, trained)
+        if trained.sequel:
+            steps = taken = trained.inherited + trained.sequel.steps[-1]
         subject = Subject(
             study.lab, study.folds, job.recipe, job.lr, steps, study.seed, _REPORT_WORK * study.work
         )
@@ -68,7 +70,7 @@ class Found:
             job.lr,
             loss,
             steps,
-            outcome.steps[stop] + trained.sequel_steps,
+            taken,
             study.lab.batch_size,
             outcome.sharpness[factor],
             study.budget.interrupted,
@@ -129,9 +131,12 @@ def describe(study: Study, trained: Trained) -> tuple[str, ...]:
     elif study.space.ranges:
         notes.append("There was no time to compare recipes, so this is the usual one for such data.")
     if trained.sequel:
+        more = trained.sequel.steps[-1]
         notes.append(
-            f"There was time for one final network. It was scored, and then trained for "
-            f"{trained.sequel_steps:,} more steps on every row."
+            f"There was time for one final network. It was scored, and then trained for {more:,} more steps "
+            f"on every row."
+            if trained.inherited
+            else f"The scored network overfitted early, so the model trained for {more:,} steps on every row."
         )
     if trained.job.fold is not study.folds.check:
         cause = "The search was interrupted" if study.budget.interrupted else "The final training diverged"

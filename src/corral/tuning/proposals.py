@@ -29,10 +29,11 @@ def propose(lab: Lab) -> Space:
         notes: list[str] = []
         floats = [values for values in features(batch.x) if values.is_floating_point()]
         images = bool(floats) and floats[0].ndim == 4
-        # Smoothing pays where labels are all but certain. Decay wears rarely read embeddings away.
+        recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
+        # Smoothing pays where labels are all but certain. Gates need large weights, which decay denies.
         smoothing = 0.1 if images and lab.traits.logit_layer else 0.03
         ranges = [
-            Range(parts.WeightDecay(0.1 if floats else 0.03), 0.01, 3.0),
+            Range(parts.WeightDecay(0.03 if recurrent else 0.1), 0.01, 3.0),
             Range(parts.Dropout(0.25), 0.05, 0.6),
             Range(parts.LabelSmoothing(smoothing), 0.01, 0.3),
             Range(parts.EMA(0.97), 0.9, 0.995),
@@ -111,7 +112,7 @@ def _for_images(lab: Lab, batch: Examples) -> tuple[list[Range], list[str]]:
             notes.append(reason)
     pixels = max(min(size) / 16, 0.3)
     # Drawn things, such as handwriting, vary in slant and size more than they turn.
-    affine = parts.Affine(1.0, degrees=12.0, scale=0.15, shear=0.3) if warps else parts.Affine(0.5)
+    affine = parts.Affine(1.0, degrees=12.0, scale=0.2, shear=0.4, shift=0.08) if warps else parts.Affine(0.5)
     ranges += [
         Range(affine, 0.25, 2.0, usual=warps),
         _scaled(parts.Shift(1.0), 0.35, 2.0, pixels, usual=not warps),

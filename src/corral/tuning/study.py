@@ -27,23 +27,25 @@ from corral.tuning.traits import sharpen
 _CLOSING_SHARE, _LONGEST_CLOSING = 0.03, 1.5  # of the time left, and in seconds: kept for the result
 _FEWEST_ENTRANTS = 4
 _LEEWAY = 1.1  # for a round, as runs that the clock cuts unevenly do not compare
+_NEAR_THE_PEAK = 0.75
 _HURRIED = 0.8  # of the time that the final training would like
 _SEQUEL_LENGTH, _SEQUEL_RATE = 0.55, 0.7  # as shares of the judged run's
 
 
 @dataclass(frozen=True)
 class Trained:
-    """A judged run and, on every row, perhaps a twin that starts anew or a sequel that goes on from it."""
+    """A judged run and, on every row, perhaps a twin that runs as it does or a sequel that runs after it.
+
+    Attributes:
+        inherited: The steps of the judged run that the sequel goes on from.
+    """
 
     lab: Lab
     job: Job
     outcome: Outcome
     twin: Outcome | None = None
     sequel: Outcome | None = None
-
-    @property
-    def sequel_steps(self) -> int:
-        return self.sequel.steps[-1] if self.sequel else 0
+    inherited: int = 0
 
     @property
     def score(self) -> float:
@@ -163,7 +165,7 @@ class Study:
                 final = self._with_sequel(lab, jobs, steps, seconds or 0.0)
             else:
                 outcomes = lab.run(jobs, steps, self.budget, seconds=seconds, stack=False)
-                final = Trained(lab, jobs[0], *outcomes)
+                final = Trained(lab, jobs[0], outcomes[0], next(iter(outcomes[1:]), None))
             runs = final.outcome, final.twin, final.sequel
             self.work += sum(each.steps[-1] for each in runs if each and each.steps)
             if not self.budget.interrupted and final.score < WORKABLE:
@@ -182,16 +184,20 @@ class Study:
         judged = Trained(lab, jobs[0], outcome)
         if self.budget.interrupted or not judged.score < WORKABLE:
             return judged
-        stop, length, left = outcome.choice()[0], outcome.steps[-1], max(self._seconds_left() or 0, 0.01)
-        if stop < len(outcome.steps) - 1:
-            stop = max(stop - 1, 0)
-        # After an early peak it starts before the peak, and at a rate that takes it no further past.
-        rate = _SEQUEL_RATE * jobs[1].lr * outcome.steps[stop] / length
-        job = replace(jobs[1], lr=rate, start=outcome.states[stop])
+        stop, last = outcome.choice()[0], len(outcome.steps) - 1
+        peak, more = outcome.steps[stop], _SEQUEL_LENGTH * outcome.steps[last]
+        if peak < more / _NEAR_THE_PEAK:
+            # It overfitted early, so there is time to start anew, at a rate that gets no further than it did.
+            job, inherited = replace(jobs[1], lr=jobs[1].lr * min(peak / more, 1)), 0
+        else:
+            stop -= stop < last and stop > 0  # from before a peak
+            job = replace(jobs[1], lr=_SEQUEL_RATE * jobs[1].lr, start=outcome.states[stop])
+            inherited = outcome.steps[stop]
+        left = max(self._seconds_left() or 0, 0.01)
         (sequel,) = run([job], math.ceil(_SEQUEL_LENGTH * steps / whole), seconds=left, checkpoints=1)
         if self.budget.interrupted or _diverged(sequel.states[0]):  # cut short, it is left at a high rate
             return judged
-        return replace(judged, sequel=sequel)
+        return replace(judged, sequel=sequel, inherited=inherited)
 
     def trials(self) -> Iterator[tuple[Recipe, Point, Trial]]:
         for _, trials in self.race.rounds:
