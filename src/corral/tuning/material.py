@@ -160,8 +160,11 @@ def _assign(material: Material, groups: Any, count: int, seed: int) -> tuple[Ten
 def _marks(values: Tensor) -> np.ndarray:
     """Two numbers for each row, which only its copies share."""
     directions = torch.randn(values[0].numel(), 2, generator=torch.Generator().manual_seed(0)).double()
-    blocks = values.split(max(2**22 // len(directions), 1))
-    return torch.cat([each.reshape(len(each), -1).cpu().double() @ directions for each in blocks]).numpy()
+    # Small results kept between large blocks would fragment the heap, until it is larger than the data.
+    marks, size = directions.new_empty(len(values), 2), max(2**20 // len(directions), 1)
+    for block, own in zip(values.split(size), marks.split(size), strict=True):
+        own.copy_(block.reshape(len(block), -1).cpu().double() @ directions)
+    return marks.numpy()
 
 
 def _rows_of(loader: loading.DataLoader[Any]) -> Any:
