@@ -29,6 +29,11 @@ def test_a_weak_recipe_that_only_fits_faster_wins_no_short_round(shortfall, lead
     assert race_after({USUAL: (0.5, 0.45), WEAK: (0.45, 0.3)}, shortfall).leader == leader
 
 
+@pytest.mark.parametrize(("shortfall", "leader"), [(0.9, USUAL), (0.5, WEAK)])
+def test_a_weak_recipe_that_already_overfits_wins_no_very_short_round(shortfall, leader):
+    assert race_after({USUAL: (0.5, 0.25), WEAK: (0.3, 0.05)}, shortfall).leader == leader
+
+
 def test_a_weak_recipe_wins_where_nothing_overfits():
     assert race_after({USUAL: (0.5, 0.5), WEAK: (0.4, 0.4)}, 0.7).leader == WEAK
 

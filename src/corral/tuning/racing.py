@@ -23,6 +23,7 @@ _ALIKE = 0.15  # a difference in weight that is too small to change the pace of 
 # Standard errors by which a challenger must win.
 _STRONGER_WHEN_SHORT, _CONFIRMED, _FIRST_MEETING, _ONE_OF_MANY, _DROPS_SWITCH = 0.25, 0.5, 1.0, 2.0, 3.0
 _HEAD_START = 0.004  # of the score: what a weaker recipe must also win by, for each doubling yet to come
+_FAR_SHORT, _OVERFITS = 0.8, 0.3
 _TRIALS_FOR_A_SURFACE, _MOST_ON_A_SURFACE, _BACKED = 12, 250, 0.75
 
 
@@ -166,6 +167,9 @@ class Race:
             shrink = (1 - shortfall) ** 0.5
             gain = min(gain, gain * shrink) - float(overfitting) * (1 / shrink - 1)
             gain += _HEAD_START * abs(pairs[-1][0].score) * math.log2(1 - shortfall)
+            # One that overfits this early has had its gains, whatever the leader's gap is as yet.
+            if shortfall > _FAR_SHORT and pairs[-1][1].gap > _OVERFITS * abs(pairs[-1][1].score):
+                gain = min(gain, 0.0)
         elif extra_weight > 0 and shortfall > 0.4 and not one_of_many:
             bar = _STRONGER_WHEN_SHORT
         return gain, error * (_DROPS_SWITCH if self.moves.drops_switch(point, self.leader) else bar)
