@@ -33,6 +33,7 @@ PROXY_BREADTH = 0.5
 
 _BREADTHS = (0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0, 4.0)
 _FINAL_SHARE, _RACE_REACH = 0.88, 6
+_NARROW_SHARE = 0.25  # of the usual length: down to it, a shorter run beats a breadth below 1
 _LONGEST = 3.0  # times the usual number of epochs
 _ROWS_FOR_TEN_FOLDS = 3000
 _CPU_BATCH = 64  # the maps of more images outgrow the caches
@@ -143,9 +144,8 @@ def search_images(
         pace = study.pace(proxy, stack=False)
         seconds = (budget.share(_FINAL_SHARE) or 0) / study.final_waves(proxy)
         affordable = {each: seconds / (pace.step * _cost(each)) for each in _BREADTHS}
-        breadth = max(
-            (each for each in _BREADTHS if affordable[each] >= problem.usual_steps), default=_BREADTHS[0]
-        )
+        needed = {each: problem.usual_steps * (1 if each > 1 else _NARROW_SHARE) for each in _BREADTHS}
+        breadth = max((each for each in _BREADTHS if affordable[each] >= needed[each]), default=_BREADTHS[0])
         longest = round(_LONGEST * problem.usual_steps)
         steps = max(min(int(affordable[breadth]), longest), 1)
         final_seconds = steps * pace.step * _cost(breadth) * study.final_waves(proxy)
