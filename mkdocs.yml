@@ -30,6 +30,7 @@ nav:
       - images.md
       - command-line.md
       - saved-models.md
+      - scale.md
   - More than labels:
       - unlabelled.md
       - tasks.md

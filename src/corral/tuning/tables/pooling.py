@@ -15,7 +15,7 @@ from corral.tuning.tables.tasks import Task
 
 _ROUNDS = 8
 _PARTS = 4
-_NEWCOMERS_SHARES = (0.5, 0.25)
+_NEWCOMERS_SHARES = (0.25, 0.5, 0.75)
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Pool(NamedTuple):
 
 
 def choose_pool(judge: Judge, newcomers: Judge | None = None) -> Pool:
-    """The judge's pool. The ``newcomers`` get half, or a quarter, if this helps by two standard errors.
+    """The judge's pool. The ``newcomers`` get the share that helps most, if by two standard errors.
 
     With few labels, one selection over both would follow the noise in the held-out rows.
     """
@@ -118,17 +118,22 @@ def choose_pool(judge: Judge, newcomers: Judge | None = None) -> Pool:
         return alone
     task, weights = judge.task, judge.weights.double().numpy()
     losses = task.row_losses(judge.cross_fitted(), judge.values)
-    for offer in _NEWCOMERS_SHARES:
-        together = task.predict(judge.cross_fitted_opinion.lerp(newcomers.cross_fitted_opinion, offer))
-        gain, error = _mean_and_error(
-            losses - task.row_losses(together, judge.values), weights / weights.sum()
-        )
-        if gain > 2 * error:
-            others, factor = newcomers.pool()
-            own, others = shares * sharpness * (1 - offer), others * factor * offer
-            shares = torch.cat([own[:1] + others[:1], own[1:], others[1:]])
-            return Pool(shares / shares.sum(), float(shares.sum()), judge.score(together))
-    return alone
+
+    def together(offer: float) -> np.ndarray:
+        return task.predict(judge.cross_fitted_opinion.lerp(newcomers.cross_fitted_opinion, offer))
+
+    def sure_gain(offer: float) -> float:
+        gains = losses - task.row_losses(together(offer), judge.values)
+        gain, error = _mean_and_error(gains, weights / weights.sum())
+        return gain if gain > 2 * error else 0.0
+
+    offer = max(_NEWCOMERS_SHARES, key=sure_gain)
+    if not sure_gain(offer):
+        return alone
+    others, factor = newcomers.pool()
+    own, others = shares * sharpness * (1 - offer), others * factor * offer
+    shares = torch.cat([own[:1] + others[:1], own[1:], others[1:]])
+    return Pool(shares / shares.sum(), float(shares.sum()), judge.score(together(offer)))
 
 
 def _mean_and_error(values: np.ndarray, shares: np.ndarray) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """The candidates to train, by effort and by the size of the table."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -27,7 +28,6 @@ class Variant:
     decay: float
     dropout: float
     lookup_rate: float
-    muon_rate: float = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,12 @@ class Teaching:
     Attributes:
         noise: The rate of ``SwapNoise`` and the deviation of ``InputNoise`` for the student.
         length: A factor on the steps.
-        growth: A factor on the width and the depth.
     """
 
+    architecture: Architecture
     strength: float
     noise: float
-    length: int = 2
-    growth: int = 1
+    length: int = 4
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,8 @@ class Style:
 
     architecture: Architecture
     variants: tuple[Variant, ...]
-    teaching: Teaching
     length: float = 1.0
+    teaching: Teaching | None = None
 
 
 @dataclass(frozen=True)
@@ -73,15 +72,16 @@ class Plan:
     breadth: float = 1.0
 
 
+_DEEP = Architecture(width=80, depth=3, step_functions=2, ranked=0.0, quantiles=1)
 # Deep, on the numbers as they are and waves of them: for curves and smooth interactions.
 _SMOOTH = Style(
-    Architecture(width=80, depth=3, step_functions=0, ranked=0.0, quantiles=1, waves=4),
+    replace(_DEEP, step_functions=0, waves=4),
     (Variant(decay=0.05, dropout=0.0, lookup_rate=0.004), Variant(decay=0.1, dropout=0.1, lookup_rate=0.001)),
-    Teaching(strength=2.0, noise=0.15),
     length=0.9,
+    teaching=Teaching(_DEEP, strength=2.0, noise=0.15),
 )
 # The same with step functions that learn slowly: for interactions between thresholds.
-_STEPPED = replace(_SMOOTH, architecture=replace(_SMOOTH.architecture, step_functions=2, waves=0))
+_STEPPED = replace(_SMOOTH, architecture=_DEEP, teaching=None)
 # On ranks, with lookups that learn fast: for skewed columns, thresholds and outliers, where trees do well.
 _SHARP = Style(
     Architecture(width=48, depth=2, step_functions=3, ranked=1.0),
@@ -89,14 +89,13 @@ _SHARP = Style(
         Variant(decay=0.05, dropout=0.05, lookup_rate=0.02),
         Variant(decay=0.2, dropout=0.15, lookup_rate=0.005),
     ),
-    Teaching(strength=2.0, noise=0.1),
 )
 # Shallow and strongly decayed: for noisy tables with little more than an additive signal.
 _PLAIN = Style(
     Architecture(width=32, depth=1, step_functions=1, ranked=0.0, quantiles=1),
     (Variant(decay=0.5, dropout=0.0, lookup_rate=0.005), Variant(decay=1.5, dropout=0.1, lookup_rate=0.005)),
-    Teaching(strength=3.0, noise=0.15, length=4, growth=2),
     length=0.5,
+    teaching=Teaching(replace(_DEEP, width=64, depth=2, step_functions=0), strength=3.0, noise=0.15),
 )
 
 PLANS: dict[Effort, Plan] = {
@@ -121,30 +120,34 @@ def _growth(rows: int) -> float:
 def candidates_for(problem: Problem, plan: Plan, recipe: Recipe | None = None) -> list[Candidate]:
     """The plan's styles, sized to the problem. A given ``recipe`` takes the place of each one's own.
 
-    With enough unlabelled rows and no recipe, each style comes once more at the end, to learn from them.
+    With enough unlabelled rows and no recipe, the styles that can learn from them come once more at the end.
     """
     if not problem.learned or not len(problem.judged) or not problem.layout.numbers + problem.layout.flags:
         return []
-    rows, binned = problem.training_rows, len(problem.layout.bin_counts)
+    rows = problem.training_rows
     batch_size = min(max(rows // 5, 16), 64 * round(4 * min(_growth(rows) ** 0.4, 4)))
     steps = plan.length * max(6.5 * rows**0.5, 30)
-    breadth = plan.breadth * min(_growth(rows) ** 0.25, 3)
+    sized = partial(_sized, problem=problem, breadth=plan.breadth * min(_growth(rows) ** 0.25, 3))
     candidates, taught = [], []
     for style in plan.styles:
-        architecture = replace(
-            style.architecture,
-            width=16 * round(style.architecture.width * breadth / 16),
-            step_functions=min(style.architecture.step_functions, round(_MOST_CURVES / max(binned, 1))),
-            waves=min(style.architecture.waves, _MOST_CURVES // max(binned, 1)),
-        )
-        shape = architecture, round(steps * style.length), batch_size
+        shape = sized(style.architecture), round(steps * style.length), batch_size
         for variant in style.variants[: plan.variants]:
             own = _recipe(variant, problem) if recipe is None else recipe
-            candidates.append(
-                Candidate(own, *shape, muon_rate=variant.muon_rate, lookup_rate=variant.lookup_rate)
-            )
-        taught.append(_taught(candidates[-plan.variants], style.teaching))
-    return candidates + taught * (recipe is None and has_enough_unlabelled(problem))
+            candidates.append(Candidate(own, *shape, lookup_rate=variant.lookup_rate))
+        if style.teaching and recipe is None and has_enough_unlabelled(problem):
+            student = replace(candidates[-plan.variants], architecture=sized(style.teaching.architecture))
+            taught.append(_taught(student, style.teaching))
+    return candidates + taught
+
+
+def _sized(architecture: Architecture, problem: Problem, breadth: float) -> Architecture:
+    curves = _MOST_CURVES / max(len(problem.layout.bin_counts), 1)
+    return replace(
+        architecture,
+        width=16 * round(architecture.width * breadth / 16),
+        step_functions=min(architecture.step_functions, round(curves)),
+        waves=min(architecture.waves, int(curves)),
+    )
 
 
 def has_enough_unlabelled(problem: Problem) -> bool:
@@ -153,11 +156,10 @@ def has_enough_unlabelled(problem: Problem) -> bool:
 
 
 def _taught(candidate: Candidate, teaching: Teaching) -> Candidate:
-    steps, shape = candidate.steps * teaching.length, candidate.architecture
+    steps = candidate.steps * teaching.length
     rising = LinearSchedule(0.0, teaching.strength, max(steps // 3, 1))
     teacher = MeanTeacher(rising, augment=(SwapNoise(teaching.noise), InputNoise(teaching.noise)), decay=0.9)
-    shape = replace(shape, width=shape.width * teaching.growth, depth=shape.depth * teaching.growth)
-    return replace(candidate, recipe=Recipe(candidate.recipe, teacher), architecture=shape, steps=steps)
+    return replace(candidate, recipe=Recipe(candidate.recipe, teacher), steps=steps)
 
 
 def _recipe(variant: Variant, problem: Problem) -> Recipe:
