@@ -19,6 +19,7 @@ from corral.cli import main
 from corral.training.cluster import Shared, remote_backend
 from corral.training.parallel import Budget, spread
 from tests.estimators.tables import mixed_table
+from tests.tuning.problems import Perceptron, noisy
 
 HOST = "127.0.0.1"
 
@@ -39,6 +40,10 @@ def client():
 def on_dask(client):
     client.wait_for_workers(2, timeout=60)
     return partial(joblib.parallel_config, backend="dask", client=client)
+
+
+def tasks_run(client):
+    return sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
 
 
 def fit_table(effort="default"):
@@ -103,6 +108,32 @@ def test_killing_the_worker_that_got_the_data_loses_nothing(client, on_dask):
     np.testing.assert_allclose(there, fit_table(), atol=1e-5)
 
 
+@pytest.mark.parametrize("own_dropout", [0.0, 0.2])
+def test_a_search_matches_the_local_one(client, on_dask, own_dropout):
+    def search():
+        return corral.search(lambda: Perceptron(own_dropout=own_dropout), noisy(60), epochs=2, seed=0)
+
+    before = tasks_run(client)
+    with on_dask():
+        there = search()
+    assert tasks_run(client) > before
+    here = search()
+    assert there.recipe == here.recipe
+    torch.testing.assert_close(there.model.state_dict(), here.model.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_an_image_fit_runs_on_the_workers(client, on_dask):
+    labels = np.arange(60) % 2
+    images = (np.random.default_rng(0).integers(100, size=(60, 8, 8)) + 100 * labels[:, None, None]).astype(
+        "uint8"
+    )
+    before = tasks_run(client)
+    with on_dask():
+        model = corral.CorralImageClassifier("fast", random_state=0, verbose=True).fit(images, labels)
+    assert tasks_run(client) > before
+    assert model.score(images, labels) > 0.9
+
+
 def run_fit(tmp_path, out, *options):
     X, y = mixed_table(150)
     X.assign(y=y).to_csv(tmp_path / "train.csv", index=False)
@@ -112,9 +143,9 @@ def run_fit(tmp_path, out, *options):
 
 
 def test_the_command_takes_a_scheduler(client, tmp_path):
-    before = sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+    before = tasks_run(client)
     assert run_fit(tmp_path, "there", "--effort", "fast", "--scheduler", client.scheduler.address) == 0
-    assert sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) > before
+    assert tasks_run(client) > before
     assert (tmp_path / "there" / "report.html").exists()
     assert run_fit(tmp_path, "here", "--effort", "fast", "--no-report") == 0
     there, here = (corral.load(tmp_path / name).scores_["y"].loss for name in ("there", "here"))

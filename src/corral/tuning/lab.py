@@ -20,8 +20,9 @@ from corral.core.trees import Tree, map_tensors, select, tensors
 from corral.errors import CorralError
 from corral.models import Stack
 from corral.training.batches import Examples, for_members
+from corral.training.cluster import Shared
 from corral.training.loop import Loop, RateSchedule, flat_then_linear
-from corral.training.parallel import Budget, run_side_by_side
+from corral.training.parallel import Budget, spread
 from corral.training.setup import MakeOptimizer, Setup
 from corral.tuning.material import Fold, Material
 from corral.tuning.scoring import DIVERGED, SHARPNESS, Outcome, row_losses
@@ -69,6 +70,14 @@ class Lab:
     def traits(self) -> Traits:
         with seeded(0, self.material.device):
             return find_traits(self.build(0), self.example, self.loss)
+
+    @cached_property
+    def _shared(self) -> Shared["Lab"]:
+        return Shared(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker gets no progress bar."""
+        return {name: value for name, value in vars(self).items() if name != "_shared"} | {"on_step": bool}
 
     @property
     def stack_size(self) -> int:
@@ -122,18 +131,18 @@ class Lab:
         marks = [(index / checkpoints) ** 1.5 for index in range(1, checkpoints + 1)]
         each = None if seconds is None else seconds / self.waves(len(jobs), budget, stack)
 
-        def train(group: Sequence[Job]) -> list[Outcome]:
-            with seeded(group[0].seed, self.material.device) if self.traits.draws_globally else nullcontext():
-                outcomes = self._train(group, steps, each, marks, budget)
-            for job, outcome in zip(group, outcomes, strict=True):
+        def finished(index: int, outcomes: list[Outcome]) -> None:
+            for job, outcome in zip(groups[index], outcomes, strict=True):
                 on_finish(job, outcome)
-            return outcomes
 
         # Splitting an operation changes its rounding, so only a timed search shares out idle cores.
         threads = torch.get_num_threads() if self.traits.draws_globally else 1
         if budget.deadline is not None:
             threads = max(self.workers // min(lanes, len(groups)), 1)
-        done = run_side_by_side([partial(train, group) for group in groups], lanes, threads)
+        train = partial(Lab._train_seeded, steps=steps, seconds=each, marks=marks, budget=budget)
+        done = spread(
+            [partial(train, jobs=group) for group in groups], self._shared, lanes, threads, finished
+        )
         return [outcome for outcomes in done for outcome in outcomes]
 
     def start(self, jobs: Sequence[Job], steps: int, seconds: float | None = None) -> Loop:
@@ -157,6 +166,12 @@ class Lab:
         source = setup.source(model, self.material.data(first.fold.train, self.batch_size, first.seed))
         own_rows = None if source.held is None else [job.fold.train for job in jobs]
         return setup.start(model, source, steps, rows=own_rows, seconds=seconds)
+
+    def _train_seeded(self, jobs: Sequence[Job], budget: Budget, **course: Any) -> list[Outcome]:
+        """To repeat, a model that draws from the default generator must have it to itself."""
+        seeding = seeded_alone if budget.deadline is None else seeded
+        with seeding(jobs[0].seed, self.material.device) if self.traits.draws_globally else nullcontext():
+            return self._train(jobs, budget=budget, **course)
 
     def _train(
         self, jobs: Sequence[Job], steps: int, seconds: float | None, marks: Sequence[float], budget: Budget
