@@ -39,6 +39,7 @@ nav:
   - Reference:
       - api.md
       - benchmarks.md
+      - published-results.md
       - architecture.md
 
 markdown_extensions:
