@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -101,7 +102,7 @@ def test_the_only_row_of_a_class_is_trained_on_by_every_member():
 def test_a_candidate_trains_alike_alone_and_beside_another():
     X, y = mixed_table(100)
     problem = problem_of(X, y > 0)
-    first, second = candidates_for(problem, PLANS["high"])[2:4]
+    first, second = candidates_for(problem, replace(PLANS["default"], variants=2))[2:4]
     assert first.shape == second.shape
     both, alone = start_loop(problem, [first, second], range(8)), start_loop(problem, [second], range(4, 8))
     both.advance(0.05), alone.advance(0.05)

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, get_task_stream
 
 import corral
 from corral.cli import main
@@ -58,11 +58,9 @@ def test_the_cluster_listens_on_loopback_only(client):
 
 
 def test_a_table_fit_matches_the_local_one(client, on_dask):
-    before = client.run(lambda dask_worker: dask_worker.state.executed_count)
-    with on_dask():
+    with on_dask(), get_task_stream(client) as stream:
         there = fit_table()
-    after = client.run(lambda dask_worker: dask_worker.state.executed_count)
-    assert all(after[worker] > before[worker] for worker in before)
+    assert len({task["worker"] for task in stream.data if "batch_of" in str(task["key"])}) == 2
     np.testing.assert_allclose(there, fit_table(), atol=1e-5)
 
 

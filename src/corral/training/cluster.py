@@ -28,8 +28,8 @@ class Shared(Generic[Value]):
         self.value = value
         self._future: Any = None
 
-    def for_backend(self, backend: Any) -> Any:
-        """The value, or a future that the backend's workers turn into it."""
+    def for_backend(self, backend: Any, jobs: int = 1) -> Any:
+        """The value, or a future that the backend's workers turn into it, ready for so many ``jobs``."""
         client = getattr(backend, "client", None)
         if client is None:
             return self.value
@@ -40,7 +40,17 @@ class Shared(Generic[Value]):
             with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
                 key = f"corral-data-{id(self)}-{time.time_ns()}"
                 self._future = client.submit(partial(_same, self.value), key=key)
+        with backend.retrieval_context():  # or a worker that waits here could block its own task
+            _copy_to_workers(client, self._future, jobs)
         return self._future
+
+
+def _copy_to_workers(client: Any, data: Any, count: int) -> None:
+    """Dask starts a task where its data is, so with one copy a single worker would get every job."""
+    workers = sorted(client.nthreads(), key=lambda worker: hash((data.key, worker)))[:count]
+    client.gather(
+        [client.submit(id, data, workers=[each], allow_other_workers=True, pure=False) for each in workers]
+    )
 
 
 def _same(value: Value) -> Value:

@@ -59,7 +59,7 @@ def spread(
 
     if (backend := remote_backend()) is None:
         return run_side_by_side([partial(run_here, index) for index in range(len(jobs))], workers, threads)
-    value, results = shared.for_backend(backend), {}
+    value, results = shared.for_backend(backend, len(jobs)), {}
     # Bound into the function, a job is not scattered, so it cannot be lost with a worker.
     calls = (delayed(partial(_run_there, index, job))(value) for index, job in enumerate(jobs))
     pool = Parallel(workers, batch_size=1, pre_dispatch="all", return_as="generator_unordered")
