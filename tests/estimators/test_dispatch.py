@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import joblib
 import numpy as np
 import pytest
 import torch
@@ -12,7 +13,7 @@ from corral.core.trees import map_tensors
 from corral.data.schema import Schema
 from corral.estimators.labels import read_amounts, read_classes
 from corral.estimators.preparation import Answers, Rows, prepare
-from corral.training.parallel import Budget
+from corral.training.budget import Budget
 from corral.tuning.tables import dispatch
 from corral.tuning.tables.candidates import start_loop
 from corral.tuning.tables.ensemble import build_network
@@ -37,6 +38,14 @@ def test_each_worker_ends_with_the_time():
     assert dispatch.planned_ends([6, 3, 1], 2) == [1, 0.75, 1]
     assert dispatch.planned_ends([6, 3, 1], 1) == [0.6, 0.9, 1]
     assert dispatch.planned_ends([6, 3, 1], 8) == [1, 1, 1]
+
+
+def test_a_fit_in_other_processes_equals_one_on_threads():
+    X, y = mixed_table(100)
+    model = corral.CorralRegressor("fast", random_state=0, n_jobs=2)
+    on_threads = model.fit(X, y).predict(X)
+    with joblib.parallel_config(backend="loky"):
+        np.testing.assert_allclose(model.fit(X, y).predict(X), on_threads, atol=1e-6)
 
 
 def test_the_count_of_weights_is_the_networks():

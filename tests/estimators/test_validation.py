@@ -15,8 +15,8 @@ import corral
 from corral.data.schema import Schema
 from corral.estimators.labels import read_classes
 from corral.estimators.preparation import Answers, Rows, prepare
+from corral.training.budget import Budget
 from corral.training.loop import Loop
-from corral.training.parallel import Budget
 from corral.tuning.tables.candidates import Candidate, start_loop
 from corral.tuning.tables.dispatch import train_candidates
 from corral.tuning.tables.pooling import Judge

@@ -16,8 +16,9 @@ from distributed import Client, LocalCluster, get_task_stream
 
 import corral
 from corral.cli import main
+from corral.training.budget import Budget
 from corral.training.cluster import Shared, remote_backend
-from corral.training.parallel import Budget, spread
+from corral.training.parallel import spread
 from tests.estimators.tables import mixed_table
 from tests.tuning.problems import Perceptron, noisy
 

@@ -1,6 +1,6 @@
 """The scikit-learn estimator for images."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -27,8 +27,9 @@ from corral.estimators.saving import PathLike
 from corral.models.convolutional import DESIGN, ImageNetwork
 from corral.report.contents import Report
 from corral.report.page import check_destination
+from corral.training.budget import Budget
 from corral.training.hardware import choose_device
-from corral.training.parallel import Budget, count_workers
+from corral.training.parallel import count_workers
 from corral.tuning.findings import from_score
 from corral.tuning.found import describe
 from corral.tuning.images import PROXY_BREADTH, ImageProblem, mean_logits, search_images
@@ -198,7 +199,7 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
             PixelFormat(**settings["pixels"]),
         )
         self._recipe, self._fit = Recipe.from_json(settings["recipe"]), _Fit(**settings["fit"])
-        self._score = replace(Score(**settings["score"]), interval=tuple(settings["score"]["interval"]))
+        self._score = Score.from_json(settings["score"])
         with seeded(0):  # building a network draws weights
             shape = tensors["0.patches"], len(self.classes_), self._fit.breadth, self._fit.design
             networks = torch.nn.ModuleList(ImageNetwork(*shape) for _ in range(settings["networks"]))

@@ -1,7 +1,7 @@
 """A fitted table model, and its form in a saved folder."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -79,7 +79,7 @@ class TableModel:
             TableEnsemble(tasks, teams, [target["sharpness"] for target in targets]),
             [target["name"] for target in targets],
             [target["classes"] and classes_from_json(target["classes"]) for target in targets],
-            [target["score"] and _score(target["score"]) for target in targets],
+            [target["score"] and Score.from_json(target["score"]) for target in targets],
         )
 
 
@@ -87,7 +87,3 @@ def _task(target: dict[str, Any]) -> Task:
     return (
         Amounts(**target["task"]) if target["classes"] is None else Classes(tuple(target["task"]["shares"]))
     )
-
-
-def _score(saved: dict[str, Any]) -> Score:
-    return replace(Score(**saved), interval=tuple(saved["interval"]))

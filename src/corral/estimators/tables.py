@@ -24,8 +24,9 @@ from corral.estimators.table_format import TableModel
 from corral.estimators.table_report import table_report
 from corral.report.contents import Report
 from corral.report.page import check_destination
+from corral.training.budget import Budget
 from corral.training.hardware import choose_device
-from corral.training.parallel import Budget, count_workers
+from corral.training.parallel import count_workers
 from corral.tuning.tables.candidates import Candidate
 from corral.tuning.tables.dispatch import train_candidates
 from corral.tuning.tables.pooling import Score

@@ -1,12 +1,9 @@
-"""Running independent groups of members side by side, within a time limit, until Ctrl-C."""
+"""Running independent groups of members side by side."""
 
-import signal
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -62,7 +59,8 @@ def spread(
     value, results = shared.for_backend(backend, len(jobs)), {}
     # Bound into the function, a job is not scattered, so it cannot be lost with a worker.
     calls = (delayed(partial(_run_there, index, job))(value) for index, job in enumerate(jobs))
-    pool = Parallel(workers, batch_size=1, pre_dispatch="all", return_as="generator_unordered")
+    as_they_end = "generator_unordered" if backend.supports_return_generator else "list"
+    pool = Parallel(workers, batch_size=1, pre_dispatch="all", return_as=as_they_end)
     with _threads_restored():
         for index, result in pool(calls):
             results[index] = result
@@ -86,6 +84,8 @@ def _threads_restored() -> Iterator[None]:
 def _on_own_threads(job: Callable[[], Result], threads: int) -> Result:
     torch.get_num_threads()  # torch sets a new thread up on first use, which would undo the next line
     torch.set_num_threads(threads)
+    # glibc keeps twice the largest block that it has freed. With less, each step faults its tensors in anew.
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
     # Decay drives idle weights and moments into the denormal range, where arithmetic is slow.
     flushed = bool(torch.tensor(1e-30, dtype=torch.float32) * 1e-10 == 0)
     torch.set_flush_denormal(True)
@@ -93,50 +93,3 @@ def _on_own_threads(job: Callable[[], Result], threads: int) -> Result:
         return job()
     finally:
         torch.set_flush_denormal(flushed)
-
-
-class Budget:
-    """The time left for a fit, and whether the user has asked it to stop."""
-
-    def __init__(self, seconds: float | None = None) -> None:
-        self.deadline = None if seconds is None else time.monotonic() + seconds
-        self.interrupted = False
-
-    def share(self, fraction: float) -> float | None:
-        """That fraction of the seconds left, or ``None`` without a limit."""
-        return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.0) * fraction
-
-    @property
-    def spent(self) -> bool:
-        return self.interrupted or self.share(1) == 0
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Machines share only the wall clock."""
-        return vars(self) | {"deadline": self.deadline and self.deadline - time.monotonic() + time.time()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.deadline = self.deadline and self.deadline - time.time() + time.monotonic()
-
-    @contextmanager
-    def interruptible(self) -> Iterator[None]:
-        """Hold the first Ctrl-C back until the block ends, so that it can keep what it has so far.
-
-        Jobs in other processes cannot hear of it, so with those it is not held back.
-        """
-        ours = threading.current_thread() is threading.main_thread() and remote_backend() is None
-        if not ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            yield
-            return
-
-        def interrupt(*_: object) -> None:
-            self.interrupted = True
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-
-        signal.signal(signal.SIGINT, interrupt)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-        if self.interrupted:
-            raise KeyboardInterrupt

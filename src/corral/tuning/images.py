@@ -16,9 +16,9 @@ from corral.core import Recipe
 from corral.data.atomic import PathLike
 from corral.models.convolutional import ImageNetwork, whitening_filters
 from corral.regularizers import EMA, Affine, Dropout, LabelSmoothing, Mirror, Shift, WeightDecay
+from corral.training.budget import Budget
 from corral.training.loop import flat_then_linear
 from corral.training.muon import FilterMuon
-from corral.training.parallel import Budget
 from corral.tuning.journal import Journal
 from corral.tuning.lab import Lab
 from corral.tuning.material import Folds, Material, batch_size_for, make_folds
@@ -126,7 +126,6 @@ def search_images(
     advance: Callable[[float], None],
 ) -> tuple[Study, Trained, float]:
     """The study, its result and that result's breadth. ``advance`` is told each share of the work done."""
-    _keep_freed_memory()
     meter = _Meter(budget, advance)
     proxy, size = problem.lab(PROXY_BREADTH, meter.step), SIZES[effort]
     journal = Journal()
@@ -182,11 +181,6 @@ def mean_logits(networks: Sequence[nn.Module], recipe: Recipe, images: Tensor) -
 def _batch_size(material: Material) -> int:
     size = batch_size_for(material.rows)
     return min(size, _CPU_BATCH) if material.device.type == "cpu" else size
-
-
-def _keep_freed_memory() -> None:
-    """glibc keeps twice the largest block that it has freed. With less, each step faults its maps in anew."""
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _cost(breadth: float) -> float:

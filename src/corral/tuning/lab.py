@@ -20,9 +20,10 @@ from corral.core.trees import Tree, map_tensors, select, tensors
 from corral.errors import CorralError
 from corral.models import Stack
 from corral.training.batches import Examples, for_members
+from corral.training.budget import Budget
 from corral.training.cluster import Shared
 from corral.training.loop import Loop, RateSchedule, flat_then_linear
-from corral.training.parallel import Budget, spread
+from corral.training.parallel import spread
 from corral.training.setup import MakeOptimizer, Setup
 from corral.tuning.material import Fold, Material
 from corral.tuning.scoring import DIVERGED, SHARPNESS, Outcome, row_losses

@@ -17,7 +17,7 @@ from corral.errors import CorralError
 from corral.regularizers import L1, GroupLasso
 from corral.report.contents import Interval, Report, Selection, Skill
 from corral.training.batches import Examples
-from corral.training.parallel import Budget
+from corral.training.budget import Budget
 from corral.tuning import ablation, findings
 from corral.tuning.ablation import Arm, Rows
 from corral.tuning.constant import constant_losses

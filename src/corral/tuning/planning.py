@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from corral.training.parallel import Budget
+from corral.training.budget import Budget
 from corral.tuning.lab import Job, Lab
 
 _LADDERS = ((8, 6, 4), (6, 4), (4,))  # the sizes of rounds, each twice as long as the one before

@@ -22,7 +22,7 @@ DIVERGED = 1e30  # stands for a loss that is not finite, so that arithmetic on l
 WORKABLE = 1e24  # a mean loss above this holds a row that diverged
 
 _PULL_TO_ONE = 0.75
-_PATIENCE, _TOLERANCE = 0.75, 0.12  # an earlier stop must win by these standard errors, or by this share
+_PATIENCE, _TOLERANCE = 1.0, 0.3  # an earlier stop must win by these standard errors, or by this share
 
 
 def row_losses(

@@ -16,8 +16,9 @@ from corral.core.randomness import seeded
 from corral.data.atomic import PathLike
 from corral.errors import CorralError
 from corral.training.batches import Data
+from corral.training.budget import Budget
 from corral.training.hardware import choose_device
-from corral.training.parallel import Budget, count_workers
+from corral.training.parallel import count_workers
 from corral.training.setup import MakeOptimizer
 from corral.tuning.found import Found
 from corral.tuning.journal import Journal

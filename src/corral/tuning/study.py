@@ -13,7 +13,7 @@ from torch import nn
 from corral.core import Recipe
 from corral.core.trees import tensors
 from corral.errors import CorralError
-from corral.training.parallel import Budget
+from corral.training.budget import Budget
 from corral.tuning.journal import Journal, digest
 from corral.tuning.lab import Job, Lab
 from corral.tuning.material import Fold, Folds

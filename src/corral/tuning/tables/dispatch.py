@@ -9,8 +9,9 @@ import torch
 
 from corral.data.limits import check_memory
 from corral.errors import CorralError
+from corral.training.budget import Budget
 from corral.training.cluster import Shared, remote_backend
-from corral.training.parallel import Budget, spread
+from corral.training.parallel import spread
 from corral.tuning.tables.candidates import SNAPSHOTS, Candidate, Snapshot, start_loop, train_snapshots
 from corral.tuning.tables.problem import Problem
 

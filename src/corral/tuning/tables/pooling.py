@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,6 +37,10 @@ class Score:
     skill: float
     constant_skill: float
     rows: int
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Score":
+        return cls(**saved | {"interval": tuple(saved["interval"])})
 
 
 class Judge:
