@@ -12,6 +12,7 @@ import multiprocessing
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -81,6 +82,8 @@ METHODS = {"corral": fit_corral, "lightgbm": fit_lightgbm, "catboost": fit_catbo
 def measure(method: str, task: int | Path, seconds: float | None) -> dict[str, Any]:
     x, y, x_test, y_test = load(task)
     start = time.perf_counter()
+    import_module("corral.estimators" if method == "corral" else method)
+    importing = time.perf_counter() - start
     model = METHODS[method](x, y, seconds)
     taken = time.perf_counter() - start
     return {
@@ -88,6 +91,7 @@ def measure(method: str, task: int | Path, seconds: float | None) -> dict[str, A
         "method": method,
         "loss": log_loss(y_test, model.predict_proba(x_test)),
         "seconds": taken,
+        "of which importing": importing,
         "peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
         "float32 GB": 4 * x.size / 1e9,
     }
