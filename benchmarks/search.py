@@ -268,6 +268,7 @@ def run(folder: Path, name: str, method: str, seconds: float, seed: int, report:
         if method == "corral":
             found = corral.search(task.make_model, task.train, time_limit=seconds, seed=seed)
             model, recipe = found.model, found.recipe
+            print(f"lr {found.lr}, taken at step {found.stop} of {found.steps}", flush=True)
         elif method == "optuna":
             model = run_optuna(task, seconds, seed)
         else:

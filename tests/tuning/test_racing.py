@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import corral
 from corral.tuning.moves import Moves, Point, combined
 from corral.tuning.racing import Race, Trial
-from corral.tuning.scoring import choose_stop
+from corral.tuning.scoring import Outcome, choose_stop
 from corral.tuning.space import Scale
 
 SPACE = corral.Space(corral.Range(corral.Dropout(0.2), 0.05, 0.6), corral.Range(corral.Mirror(0.5), 0.5, 0.5))
@@ -101,3 +103,10 @@ def test_a_space_can_be_narrowed_extended_and_fixed():
 def test_a_bad_range_is_refused(arguments):
     with pytest.raises(corral.CorralError):
         corral.Range(*arguments)
+
+
+def test_an_earlier_stop_must_win_by_the_outcomes_patience():
+    noise = np.tile([1.0, -1.0], 50)
+    early, late = np.full((1, 100), 5.0), (5.15 + noise)[None]  # 1.5 standard errors apart
+    outcome = Outcome((1.0,), steps=[10, 100], held=[early, late], weights=np.ones(100))
+    assert [replace(outcome, patience=each).choice()[0] for each in (1.0, 2.0)] == [0, 1]

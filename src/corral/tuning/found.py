@@ -57,7 +57,7 @@ class Found:
         job, outcome = trained.job, trained.outcome
         stop, factor = outcome.choice()
         losses, units = np.stack(outcome.held), job.fold.units
-        chosen = cross_fitted(losses, outcome.weights, outcome.sharpness, units)
+        chosen = cross_fitted(losses, outcome.weights, outcome.sharpness, units, outcome.patience)
         loss = interval(losses[*chosen, np.arange(len(units))], outcome.weights, units)
         steps, taken, notes = outcome.steps[-1], outcome.steps[stop], describe(study, trained)
         if trained.sequel:

@@ -96,6 +96,7 @@ class Outcome:
         outputs: The batches of outputs on those two, if they were asked for.
         states: The weights at the best checkpoint or, if asked for, at all.
         pace: Seconds for one step, and for one checkpoint.
+        patience: The standard errors by which an earlier stop must win.
     """
 
     sharpness: Sequence[float]
@@ -108,11 +109,12 @@ class Outcome:
     outputs: list[tuple[list[Tree], list[Tree]]] = field(default_factory=list)
     states: dict[int, dict[str, Any]] = field(default_factory=dict)
     pace: tuple[float, float] = (0.0, 0.0)
+    patience: float = _PATIENCE
 
     def choice(self) -> tuple[int, int]:
         """The checkpoint to stop at, and the index of its sharpness."""
         if not self.metrics:
-            return choose_stop(np.stack(self.held), self.weights, self.sharpness)
+            return choose_stop(np.stack(self.held), self.weights, self.sharpness, self.patience)
         stop = min(reversed(range(len(self.metrics))), key=lambda index: self.metrics[index][0])
         return stop, choose_stop(self.held[stop][None], self.weights, self.sharpness)[1]
 

@@ -28,6 +28,7 @@ _CLOSING_SHARE, _LONGEST_CLOSING = 0.03, 1.5  # of the time left, and in seconds
 _FEWEST_ENTRANTS = 4
 _LEEWAY = 1.1  # for a round, as runs that the clock cuts unevenly do not compare
 _NEAR_THE_PEAK = 0.75
+_UNBACKED_PATIENCE = 2.0
 _HURRIED = 0.8  # of the time that the final training would like
 _SEQUEL_LENGTH, _SEQUEL_RATE = 0.55, 0.7  # as shares of the judged run's
 
@@ -165,7 +166,7 @@ class Study:
                 final = self._with_sequel(lab, jobs, steps, seconds or 0.0)
             else:
                 outcomes = lab.run(jobs, steps, self.budget, seconds=seconds, stack=False)
-                final = Trained(lab, jobs[0], outcomes[0], next(iter(outcomes[1:]), None))
+                final = Trained(lab, jobs[0], self._wary(outcomes[0]), next(iter(outcomes[1:]), None))
             runs = final.outcome, final.twin, final.sequel
             self.work += sum(each.steps[-1] for each in runs if each and each.steps)
             if not self.budget.interrupted and final.score < WORKABLE:
@@ -178,10 +179,14 @@ class Study:
             raise KeyboardInterrupt
         raise CorralError("Training diverged with every recipe. Lower lr, or check the data for NaN.")
 
+    def _wary(self, outcome: Outcome) -> Outcome:
+        """Of many checkpoints on one small fold, some will lead by chance. Only trials can back that up."""
+        return outcome if self.race.useful_steps else replace(outcome, patience=_UNBACKED_PATIENCE)
+
     def _with_sequel(self, lab: Lab, jobs: list[Job], steps: int, seconds: float) -> Trained:
         run, whole = partial(lab.run, budget=self.budget, stack=False), 1 + _SEQUEL_LENGTH
         (outcome,) = run(jobs[:1], math.ceil(steps / whole), seconds=seconds / whole)
-        judged = Trained(lab, jobs[0], outcome)
+        judged = Trained(lab, jobs[0], outcome := self._wary(outcome))
         if self.budget.interrupted or not judged.score < WORKABLE:
             return judged
         stop, last = outcome.choice()[0], len(outcome.steps) - 1
