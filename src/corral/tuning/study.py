@@ -180,8 +180,9 @@ class Study:
         raise CorralError("Training diverged with every recipe. Lower lr, or check the data for NaN.")
 
     def _wary(self, outcome: Outcome) -> Outcome:
-        """Of many checkpoints on one small fold, some will lead by chance. Only trials can back that up."""
-        return outcome if self.race.useful_steps else replace(outcome, patience=_UNBACKED_PATIENCE)
+        """Of many checkpoints on one small fold, some lead by chance. Doubt them if no trial did so."""
+        contradicted = self.race.rounds and not self.race.useful_steps
+        return replace(outcome, patience=_UNBACKED_PATIENCE) if contradicted else outcome
 
     def _with_sequel(self, lab: Lab, jobs: list[Job], steps: int, seconds: float) -> Trained:
         run, whole = partial(lab.run, budget=self.budget, stack=False), 1 + _SEQUEL_LENGTH

@@ -1,6 +1,6 @@
 """Choosing snapshots by their held-out opinions, and an honest score for that choice."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class Score:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Score":
-        return cls(**saved | {"interval": tuple(saved["interval"])})
+        return replace(cls(**saved), interval=tuple(saved["interval"]))
 
 
 class Judge:
