@@ -6,25 +6,18 @@ It starts a scheduler and workers of one thread each on 127.0.0.1.
 """
 
 import argparse
-import time
-from collections.abc import Callable
 
 import joblib
 import numpy as np
 from distributed import Client, LocalCluster
 from generated import mixed_task
+from timing import seconds
 
 import corral
 from corral.training.cluster import Shared
 from corral.training.parallel import spread
 
 HOST, TASKS, MEGABYTES = "127.0.0.1", 100, 400
-
-
-def seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def main() -> None:

@@ -8,10 +8,7 @@ cost of prediction as it is.
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,24 +16,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from tables import load_split, make_corral, make_realmlp
+from timing import command, python, seconds
 
 BULK_ROWS = 50_000
 LIBRARIES = "import torch, pandas, sklearn.base, duckdb, pyarrow, safetensors.torch, typer"
 
 
 def median_seconds(call: Callable[[], object], repeats: int) -> float:
-    starts = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        starts.append(time.perf_counter() - start)
-    return float(np.median(starts))
-
-
-def python_seconds(*arguments: str) -> float:
-    return median_seconds(
-        lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True), 3
-    )
+    return float(np.median([seconds(call) for _ in range(repeats)]))
 
 
 def command_seconds(model: Any, rows: pd.DataFrame) -> float:
@@ -44,7 +31,7 @@ def command_seconds(model: Any, rows: pd.DataFrame) -> float:
         model.save(f"{folder}/model")
         rows.to_csv(f"{folder}/rows.csv", index=False)
         paths = f"{folder}/model", f"{folder}/rows.csv", "--out", f"{folder}/out.csv"
-        return python_seconds("-m", "corral.cli", "predict", *paths)
+        return median_seconds(lambda: command("predict", *paths), 3)
 
 
 def measure(folder: Path, table: dict[str, Any], realmlp: bool) -> dict[str, Any]:
@@ -79,7 +66,7 @@ def main() -> None:
     chosen = [table for table in tables if not arguments.tables or table["name"] in arguments.tables]
     rows = [measure(arguments.folder, table, arguments.realmlp) for table in chosen]
     print(pd.DataFrame(rows).round(2).to_string(index=False))
-    print(f"Importing the libraries alone: {python_seconds('-c', LIBRARIES):.2f} s")
+    print(f"Importing the libraries alone: {median_seconds(lambda: python('-c', LIBRARIES), 3):.2f} s")
 
 
 if __name__ == "__main__":

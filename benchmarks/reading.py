@@ -5,11 +5,10 @@ python benchmarks/reading.py [--rows 1000000] [--columns 50] [--repeats 3]
 
 import argparse
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import duckdb
+from timing import seconds
 
 from corral.data.files import read_table
 from corral.data.schema import Schema
@@ -42,12 +41,6 @@ def load_with_duckdb(path: Path) -> None:
 def read_and_encode(path: Path) -> None:
     table = read_table(path)
     Schema.infer(table.frame, decimal=table.decimal).apply(table.frame)
-
-
-def seconds(work: Callable[[Path], None], path: Path) -> float:
-    start = time.perf_counter()
-    work(path)
-    return time.perf_counter() - start
 
 
 def main() -> None:

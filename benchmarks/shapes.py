@@ -6,17 +6,14 @@ The data is generated. The commands' times include starting Python and reading t
 """
 
 import argparse
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from PIL import Image
+from timing import command, seconds
 
 import corral
 
@@ -44,18 +41,6 @@ TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     "2000-columns": lambda: numbers(2000, 2000, 2),
     "100000-categories": lambda: categories(400_000, 100_000),
 }
-
-
-def seconds(call: Callable[..., object], *arguments: Any) -> float:
-    start = time.perf_counter()
-    call(*arguments)
-    return time.perf_counter() - start
-
-
-def command(*arguments: object) -> None:
-    subprocess.run(
-        [sys.executable, "-m", "corral.cli", *map(str, arguments)], check=True, capture_output=True
-    )
 
 
 def time_commands(data: Path, *options: object) -> dict[str, float]:

@@ -165,3 +165,10 @@ def test_an_overconfident_network_that_ranks_well_is_softened_and_chosen():
     shares, sharpness = judge.pool()
     assert float(shares[1]) * sharpness == pytest.approx(0.3, abs=0.04)
     assert judge.score().loss == pytest.approx(log_loss(problem.values[0], expit(logits)), abs=0.003)
+
+
+def test_targets_that_share_a_name_are_validated_by_position():
+    X, y = mixed_table(80)
+    y = pd.DataFrame(np.column_stack([y, -y]), columns=["y", "y"])
+    model = corral.CorralRegressor("fast", random_state=0).fit(X[:60], y[:60], X_val=X[60:], y_val=y[60:])
+    assert [score.skill > 0.3 for score in model.model_.scores] == [True, True]

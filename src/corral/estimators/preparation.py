@@ -1,6 +1,6 @@
 """From what a user passes to ``fit`` to a problem that can be trained on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,17 +79,24 @@ def affordable_rows(answers: Answers, columns: int, seconds: float | None) -> np
 
 
 def rows_like(
-    schema: Schema, classes: Mapping[str, np.ndarray | None], X: Any, y: Any, weights: Any, name: str = "y"
+    schema: Schema,
+    names: Sequence[str],
+    classes: Sequence[np.ndarray | None],
+    X: Any,
+    y: Any,
+    weights: Any,
+    called: str = "y",
 ) -> Rows:
-    """Further rows for known targets, given by name with their classes. ``name`` is for messages."""
+    """Further rows for targets of known ``names`` and ``classes``. Messages call ``y`` ``called``."""
     features = schema.apply(X)
     frame = target_frame(y, len(features)).rename(columns=str)
-    if frame.shape[1] != len(classes):
-        raise CorralError(f"{name} needs the {len(classes)} target(s) of the fit, but has {frame.shape[1]}.")
-    frame = frame[list(classes)] if sorted(frame.columns) == sorted(classes) else frame
+    if frame.shape[1] != len(names):
+        raise CorralError(f"{called} needs the {len(names)} target(s) of the fit, but has {frame.shape[1]}.")
+    if frame.columns.is_unique and sorted(frame.columns) == sorted(names):
+        frame = frame[list(names)]
     targets = [
         read_amounts(cells) if known is None else read_classes(cells, known)
-        for known, (_, cells) in zip(classes.values(), frame.items(), strict=True)
+        for known, (_, cells) in zip(classes, frame.items(), strict=True)
     ]
     return Rows(features, Answers(targets, read_weights(weights, len(features))))
 

@@ -21,7 +21,7 @@ from corral.training.parallel import count_workers
 from corral.tuning import ablation, findings
 from corral.tuning.tables.arms import FOLDS, Bench, member_splits
 from corral.tuning.tables.candidates import Candidate
-from corral.tuning.tables.ensemble import Team
+from corral.tuning.tables.ensemble import Team, build_network
 from corral.tuning.tables.portfolio import candidates_for, plan_for
 from corral.tuning.tables.sparse_inputs import sparse_inputs
 from corral.tuning.tables.tasks import Classes
@@ -45,7 +45,7 @@ def table_report(
     """Measure what each part of the estimator's leading recipe bought, on the rows that ``fit`` had."""
     check_is_fitted(estimator)
     model, device, seed = estimator.model_, choose_device(estimator.device), seed_from(estimator.random_state)
-    rows = rows_like(model.schema, dict(zip(model.names, model.classes, strict=True)), X, y, sample_weight)
+    rows = rows_like(model.schema, model.names, model.classes, X, y, sample_weight)
     rows = rows._replace(answers=rows.answers._replace(groups=groups, times=times)).usable()
     encoder, problem = prepare(rows, None, model.schema.cardinalities, FOLDS, seed, device)
     title = f"{len(rows.features):,} rows of {len(model.schema.used_columns):,} columns"
@@ -75,7 +75,8 @@ def table_report(
     with torch.inference_mode(False):
         by_target = ablation.run_ablation(recipe, bench.train, partial(findings.mattered, recipe))
         halves, (penalty, sizes) = bench.train_on_halves(recipe), sparse_inputs(bench)
-    numbers = problem.inputs.numbers.shape[1]
+    network = build_network(problem.tasks, problem.layout, leader.architecture, [0])
+    numbers, weights = problem.inputs.numbers.shape[1], sum(each.numel() for each in network.parameters())
     sample = rows.features.numbers[:: max(len(units) // max(4000, 2 * numbers), 1)]
     return Report(
         title,
@@ -85,7 +86,7 @@ def table_report(
             if model.scores[index] is not None
         ],
         f"recipe = {recipe!r}\ncorral.{type(estimator).__name__}(recipe=recipe).fit(X, y)",
-        findings.constraints(recipe, len(units), leader.weights(problem), torch.tensor(sample)),
+        findings.constraints(recipe, len(units), weights, torch.tensor(sample)),
         findings.selection(penalty, _input_names(model.schema, encoder), sizes),
         [
             "The estimate at the top is for the whole pool of networks. Each held-out row was scored by a "

@@ -267,4 +267,5 @@ def _validation_rows(schema: Schema, like: list[TargetColumn], X: Any, y: Any, w
         return None
     if X is None or y is None:
         raise CorralError("A validation set needs both X_val and y_val, but only one was given.")
-    return rows_like(schema, {target.name: target.classes for target in like}, X, y, weights, "y_val")
+    names, classes = [target.name for target in like], [target.classes for target in like]
+    return rows_like(schema, names, classes, X, y, weights, "y_val")

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 3
+from corral.training.optimizer import NEWTON_SCHULZ
+
+_NEWTON_SCHULZ_STEPS = 3
 
 
 class FilterMuon(torch.optim.Optimizer):
@@ -50,7 +52,7 @@ def _unit_step(direction: Tensor) -> Tensor:
 
 def _orthogonalized(matrix: Tensor) -> Tensor:
     """Newton–Schulz iteration on the Gram matrix, which halves the work for one as wide as a filter bank."""
-    a, b, c = _NEWTON_SCHULZ
+    a, b, c = NEWTON_SCHULZ
     gram = matrix @ matrix.T
     square_norm = gram.trace() + 1e-24
     gram, factors = gram / square_norm, []

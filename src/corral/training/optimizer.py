@@ -13,7 +13,7 @@ from torch import Tensor
 from corral.core import Objective, per_member
 from corral.core.steps import adam_step_size
 
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
     """Push the singular values of each matrix towards 1 by Newton–Schulz iteration."""
     if not matrices.is_contiguous() and matrices.mT.is_contiguous():
         return orthogonalize(matrices.mT, steps).mT
-    a, b, c = _NEWTON_SCHULZ
+    a, b, c = NEWTON_SCHULZ
     wide = matrices.shape[1] <= matrices.shape[2]
     x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).add_(1e-12)
     for _ in range(steps):
