@@ -14,6 +14,8 @@ from corral.errors import CorralError
 
 IGNORED_LABEL = -100
 
+_VECTOR_LENGTH = 16
+
 
 class Target(NamedTuple):
     """Targets with their gaps filled in, and where they were present."""
@@ -112,6 +114,8 @@ class CrossEntropy(Loss):
                 f"{list(logits.shape[1:])}. For a single logit, use loss='binary_cross_entropy'."
             )
         axis = self.find_axis(logits, y)
+        if axis == -1 and logits.is_cpu and logits.shape[-1] < _VECTOR_LENGTH <= logits.shape[-2]:
+            logits, axis = logits.mT.contiguous(), -2  # torch is slow along an axis shorter than a vector
         return widen(logits).log_softmax(axis).movedim(axis, -1)
 
     def read(self, prediction: Tensor, y: Tensor) -> Target:

@@ -11,10 +11,8 @@ from torch import Tensor
 from corral.core.backends import untraced
 from corral.core.randomness import seeded_alone
 
-_RATE_TOLERANCE = 0.005
-_LARGE_MASK = 2**16
-_RARE = 0.06  # up to this rate, placing every drop is cheaper than a byte an element
-_INTEGER_WIDTHS = ((torch.int8, 8), (torch.int16, 16), (torch.int32, 32))
+_SHARERS = 16  # the elements of a mask that share one threshold
+_HIGHEST_BYTE_RATE = 255 / 256
 
 
 class Noise:
@@ -88,54 +86,34 @@ class Noise:
 
     def keep_mask(self, shape: Sequence[int], drop: Tensor, dtype: torch.dtype) -> Tensor:
         """Zeros with probability ``drop`` (``[K]``) and ones otherwise."""
-        if self.device.type != "cpu" or (self.seeds is None and torch.compiler.is_compiling()):
-            return (self.uniform(shape) >= drop.view(-1, *[1] * (len(shape) - 1))).to(dtype)
-        if torch.compiler.is_compiling():
+        compiling = torch.compiler.is_compiling()
+        if self.device.type == "cpu" and compiling and self.seeds is not None:
             return untraced(self.keep_mask, shape, drop, dtype)
-        keep = torch.empty(shape, dtype=torch.int8)
-        rows = keep.view(shape[0], -1).unbind()
-        for row, rate, generator in zip(rows, drop.tolist(), self._generators(shape[0]), strict=True):
-            _fill_keep_mask(row, rate, generator)
-        return keep.to(dtype)
+        if self.device.type != "cpu" or compiling or max(rates := drop.tolist()) >= _HIGHEST_BYTE_RATE:
+            return (self.uniform(shape) >= drop.view(-1, *[1] * (len(shape) - 1))).to(dtype)
+        return self._byte_mask(math.prod(shape[1:]), tuple(rates)).to(dtype).view(shape)
+
+    def _byte_mask(self, size: int, rates: tuple[float, ...]) -> Tensor:
+        """Random bits are most of a mask's cost on a CPU, so each element compares one byte with a threshold.
+
+        The threshold is rounded up or down at random, which makes the rate exact to 2⁻²⁴.
+        """
+        members, words = len(rates), -(-size // (4 * _SHARERS))
+        bits = self.fill((members, words * (1 + _SHARERS // 2)), torch.int64, _random_bits)
+        whole, fraction = _in_256ths(rates)
+        # Comparing is vectorised only into the operands' own type.
+        thresholds = bits[:, None, :words].view(torch.int16).lt_(fraction).to(torch.int8).add_(whole)
+        draws = bits[:, words:].view(torch.int8)
+        draws.view(members, _SHARERS, 4 * words).ge_(thresholds)
+        return draws[:, :size]
 
 
-def _fill_keep_mask(keep: Tensor, drop: float, generator: torch.Generator | None) -> None:
-    """Random bits are most of a mask's cost on a CPU, so spend the fewest that realise the rate."""
-    if drop == 0:
-        keep.fill_(1)
-        return
-    integer, bits, threshold = _cheapest_threshold(drop)
-    size = keep.numel()
-    if bits > 8 and size >= _LARGE_MASK and drop < 0.9:
-        # A byte an element gives the rate to 1/256, and the few drops that remain are placed one by one.
-        coarse = math.floor(drop * 256) / 256 if drop > _RARE else 0.0
-        _fill_keep_mask(keep, coarse, generator)
-        _drop_rarely(keep, (drop - coarse) / (1 - coarse), generator)
-        return
-    words = torch.empty(-(-size * bits // 64), dtype=torch.int64)
-    draws = words.random_(-(2**63), None, generator=generator).view(integer)
-    draws = draws if draws.numel() == size else draws[:size]
-    # Comparing is vectorised only into the operands' own type.
-    if bits == 8:
-        torch.ge(draws, threshold, out=keep)
-    else:
-        keep.copy_(draws.ge_(threshold))
-
-
-def _drop_rarely(keep: Tensor, drop: float, generator: torch.Generator | None) -> None:
-    """The gaps between independent rare events are geometric."""
-    size = keep.numel()
-    count = int(size * drop + 8 * (size * drop) ** 0.5 + 16)
-    logs = torch.rand(count, dtype=torch.float32, generator=generator).log_()
-    positions = logs.div_(math.log1p(-drop)).clamp_(max=2 * size).long()
-    positions[1:] += 1
-    keep.index_fill_(0, positions[: int(torch.searchsorted(positions.cumsum_(0), size))], 0)
+def _random_bits(words: Tensor, generator: torch.Generator | None = None) -> None:
+    words.random_(-(2**63), None, generator=generator)
 
 
 @lru_cache(maxsize=1024)
-def _cheapest_threshold(drop: float) -> tuple[torch.dtype, int, int]:
-    for integer, bits in _INTEGER_WIDTHS:  # noqa: B007
-        dropped = round(drop * 2**bits)
-        if abs(dropped / 2**bits - drop) <= _RATE_TOLERANCE * min(drop, 1 - drop):
-            break
-    return integer, bits, min(dropped, 2**bits - 1) - 2 ** (bits - 1)
+def _in_256ths(rates: tuple[float, ...]) -> tuple[Tensor, Tensor]:
+    """``[K, 1, 1]``: the whole part and the fraction of 256 × each rate, on the scales of signed integers."""
+    units = (torch.tensor(rates, dtype=torch.float64, device="cpu") * 2**24).long()[:, None, None]
+    return (units // 2**16 - 2**7).to(torch.int8), (units % 2**16 - 2**15).to(torch.int16)
