@@ -10,7 +10,9 @@ import argparse
 import copy
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import pandas as pd
 import torch
@@ -21,6 +23,8 @@ import corral
 from corral.core import Noise, Population
 from corral.models.layers import StackedLinear
 from corral.training.hardware import has_bfloat16
+from corral.training.optimizer import MemberOptimizer, RateGroup
+from corral.training.parallel import run_side_by_side
 
 SHAPES = (((32, 64, 64), 64), ((96, 128, 128), 256), ((784, 512, 512), 256))
 CLASSES, DROP, DECAY = 10, 0.1, 0.01
@@ -34,8 +38,6 @@ def layers(sizes: Sequence[int], linear: Callable[[int, int], nn.Module], dropou
 
 
 class StackedPerceptron(Population):
-    """The layers that the built-in networks are made of."""
-
     def __init__(self, sizes: Sequence[int], members: int) -> None:
         super().__init__()
         self.size, noise = members, Noise(torch.device("cpu"))
@@ -45,7 +47,7 @@ class StackedPerceptron(Population):
         return self.body(x)
 
 
-def stepping(optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor], x: Tensor, half: bool) -> Step:
+def stepping(optimizer: Any, loss: Callable[[], Tensor], x: Tensor, half: bool) -> Step:
     def step() -> None:
         optimizer.zero_grad()
         with torch.autocast(x.device.type, torch.bfloat16, enabled=half):
@@ -80,19 +82,22 @@ def vmap(sizes: Sequence[int], x: Tensor, y: Tensor, half: bool) -> Step:
     return stepping(optimizer, lambda: F.cross_entropy(run(weights, x).flatten(0, 1), y.flatten()), x, half)
 
 
-def population(model: Population, x: Tensor, y: Tensor, half: bool) -> Step:
-    objective = corral.Objective(model.to(x.device), corral.Dropout(DROP, on=nn.ReLU))
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=DECAY, fused=True)
-    objective.attach(optimizer)
+def stacked_layers(sizes: Sequence[int], x: Tensor, y: Tensor, half: bool) -> Step:
+    """The layers and the optimizer of the built-in networks."""
+    model = StackedPerceptron(sizes, len(x)).to(x.device)
+    recipe = corral.Recipe(corral.Dropout(DROP, on=nn.ReLU), corral.WeightDecay(DECAY))
+    objective = corral.Objective(model, recipe)
+    optimizer = MemberOptimizer(objective, [RateGroup(list(model.parameters()), 1e-3)])
     return stepping(optimizer, lambda: objective(x, y), x, half)
 
 
-def stacked_layers(sizes: Sequence[int], x: Tensor, y: Tensor, half: bool) -> Step:
-    return population(StackedPerceptron(sizes, len(x)), x, y, half)
-
-
 def stack(sizes: Sequence[int], x: Tensor, y: Tensor, half: bool) -> Step:
-    return population(corral.Stack([layers(sizes, nn.Linear, dropout=False) for _ in x]), x, y, half)
+    """A user's own modules and optimizer."""
+    model = corral.Stack([layers(sizes, nn.Linear, dropout=False) for _ in x]).to(x.device)
+    objective = corral.Objective(model, corral.Dropout(DROP, on=nn.ReLU))
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=DECAY, fused=True)
+    objective.attach(optimizer)
+    return stepping(optimizer, lambda: objective(x, y), x, half)
 
 
 CONTENDERS = {"plain loop": plain_loop, "vmap": vmap, "Corral": stacked_layers, "corral.Stack": stack}
@@ -136,7 +141,9 @@ def main() -> None:
     parser.add_argument("--members", type=int, default=16)
     arguments = parser.parse_args()
     for sizes, batch in SHAPES:
-        table = compare(sizes, batch, arguments.members, arguments.device)
+        # Every contender runs as Corral's fits do: with freed memory kept, and denormal numbers flushed.
+        job = partial(compare, sizes, batch, arguments.members, arguments.device)
+        (table,) = run_side_by_side([job], 1, torch.get_num_threads())
         print(f"\n{'-'.join(map(str, sizes))}, batch {batch}\n{table.round(2).to_string(index=False)}")
 
 

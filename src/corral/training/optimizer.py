@@ -53,6 +53,8 @@ class MemberOptimizer:
         self._group_of = {parameter: group for group in self.param_groups for parameter in group["params"]}
         self._first = {parameter: torch.zeros_like(parameter) for parameter in self._group_of}
         self._second = {p: torch.zeros_like(p) for p, group in self._group_of.items() if not group["muon"]}
+        self._directions = {parameter: torch.zeros_like(parameter) for parameter in self._second}
+        self._count = next(iter(self._group_of)).new_zeros((), dtype=torch.float32)
 
     def zero_grad(self) -> None:
         for parameter in self._group_of:
@@ -63,7 +65,6 @@ class MemberOptimizer:
         self.objective.before_step(self)
         self.steps += 1
         moving = [parameter for parameter in self._group_of if parameter.grad is not None]
-        torch._foreach_lerp_([self._first[p] for p in moving], _gradients(moving), 1 - self.betas[0])
         self._adam([parameter for parameter in moving if parameter in self._second])
         for parameter in moving:
             if parameter not in self._second:
@@ -87,19 +88,31 @@ class MemberOptimizer:
     def _adam(self, parameters: list[Tensor]) -> None:
         if not parameters:
             return
-        first_beta, second_beta = self.betas
-        gradients, seconds = _gradients(parameters), [self._second[p] for p in parameters]
-        torch._foreach_mul_(seconds, second_beta)
-        torch._foreach_addcmul_(seconds, gradients, gradients, 1 - second_beta)
-        correction = (1 - second_beta**self.steps) ** 0.5
-        divisors = torch._foreach_sqrt(seconds)
-        torch._foreach_add_(divisors, self.epsilon * correction)
-        torch._foreach_div_(divisors, [self.learning_rate(parameter) for parameter in parameters])
-        firsts = [self._first[parameter] for parameter in parameters]
-        torch._foreach_addcdiv_(parameters, firsts, divisors, -correction / (1 - first_beta**self.steps))
+        directions, firsts, seconds = (
+            [state[parameter] for parameter in parameters]
+            for state in (self._directions, self._first, self._second)
+        )
+        # The fused kernel takes one rate. At a rate and a decay of 1, it leaves the bare direction.
+        torch._fused_adamw_(
+            *(
+                [each if each.is_contiguous() else each.mT for each in tensors]
+                for tensors in (directions, _gradients(parameters), firsts, seconds)
+            ),
+            [],
+            [self._count.fill_(self.steps)] * len(parameters),
+            lr=1.0,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            weight_decay=1.0,
+            eps=self.epsilon,
+            amsgrad=False,
+            maximize=False,
+        )
+        torch._foreach_addcmul_(parameters, directions, list(map(self.learning_rate, parameters)))
 
     def _muon(self, parameter: Tensor) -> None:
-        nesterov = _gradients([parameter])[0].lerp(self._first[parameter], self.betas[0])
+        (gradient,) = _gradients([parameter])
+        nesterov = gradient.lerp(self._first[parameter].lerp_(gradient, 1 - self.betas[0]), self.betas[0])
         update = orthogonalize(nesterov.bfloat16() if self.bfloat16 else nesterov, self.muon_steps)
         outputs, inputs = parameter.shape[1:]
         parameter.addcmul_(update, self.learning_rate(parameter), value=-(max(1, outputs / inputs) ** 0.5))
