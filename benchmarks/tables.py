@@ -8,6 +8,7 @@ one after the other, so that no thread pool or peak of memory carries over.
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import resource
@@ -19,6 +20,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import joblib
 import numpy as np
 import pandas as pd
 from sklearn.metrics import log_loss, root_mean_squared_error
@@ -43,6 +45,14 @@ def make_corral(frame: pd.DataFrame, classify: bool, effort: str = "default") ->
     import corral
 
     return (corral.CorralClassifier if classify else corral.CorralRegressor)(effort=effort, random_state=0)
+
+
+def make_corral_float32(frame: pd.DataFrame, classify: bool) -> Any:
+    """As on a CPU without bfloat16, for the rest of this process."""
+    from corral.tuning.tables import candidates
+
+    candidates.has_bfloat16 = lambda device: False
+    return make_corral(frame, classify)
 
 
 def make_catboost(frame: pd.DataFrame, classify: bool) -> Any:
@@ -81,9 +91,11 @@ def make_tuned(frame: pd.DataFrame, classify: bool, family: str) -> Any:
     import pytabkit
 
     lightgbm.register_logger(QUIET)
-    model = getattr(pytabkit, f"{family}_HPO_{'Classifier' if classify else 'Regressor'}")
-    metric = "cross_entropy" if classify else "rmse"
-    return for_pytabkit(model(n_cv=5, n_hyperopt_steps=TRIALS, val_metric_name=metric, random_state=0), frame)
+    kind = getattr(pytabkit, f"{family}_HPO_{'Classifier' if classify else 'Regressor'}")
+    model = kind(n_cv=5, n_hyperopt_steps=TRIALS, n_threads=joblib.cpu_count(), random_state=0)
+    # LightGBM's constructor takes no metric, and would select by accuracy.
+    model._get_default_params = lambda: {"val_metric_name": "cross_entropy" if classify else "rmse"}
+    return for_pytabkit(model, frame)
 
 
 def for_pytabkit(model: Any, frame: pd.DataFrame) -> "Prepared":
@@ -122,6 +134,7 @@ METHODS: dict[str, Callable[[pd.DataFrame, bool], Any]] = {
     "corral": make_corral,
     "corral-fast": partial(make_corral, effort="fast"),
     "corral-high": partial(make_corral, effort="high"),
+    "corral-float32": make_corral_float32,
     "catboost": make_catboost,
     "lightgbm": make_lightgbm,
     "realmlp": make_realmlp,
@@ -144,7 +157,8 @@ def measure(method: str, folder: Path, table: dict[str, Any], split: int) -> dic
     classify = table["task"] != "regression"
     model = METHODS[method](x_train, classify)
     start = time.perf_counter()
-    model.fit(x_train, y_train)
+    with contextlib.redirect_stdout(None):  # pytabkit prints each trial
+        model.fit(x_train, y_train)
     predicted = model.predict_proba(x_test) if classify else model.predict(x_test)
     seconds = time.perf_counter() - start
     loss = (log_loss if classify else root_mean_squared_error)(y_test, predicted)
@@ -177,7 +191,7 @@ def plot(summary: pd.DataFrame, path: Path) -> None:
 
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
-    ours = summary[summary.index.str.startswith("corral")].sort_values("seconds")
+    ours = summary[summary.index.isin(["corral-fast", "corral", "corral-high"])].sort_values("seconds")
     axes.plot(ours["seconds"], ours["loss"], "o-", color="tab:blue")
     axes.plot(*summary.drop(ours.index)[["seconds", "loss"]].to_numpy().T, "s", color="dimgrey")
     for method, row in summary.iterrows():
