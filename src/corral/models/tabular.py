@@ -25,6 +25,7 @@ class Architecture:
         level_size: The length of each category's vector.
         ranked: How far, from 0 to 1, each number is replaced by its rank.
         quantiles: How many a numeric target is fitted with; 1 fits its mean by squared error.
+        frequency: The deviation of the waves' frequencies before training.
     """
 
     width: int = 64
@@ -34,6 +35,7 @@ class Architecture:
     ranked: float = 0.5
     quantiles: int = 16
     waves: int = 0
+    frequency: float = 2.0
 
     def count_inputs(self, layout: "Layout") -> int:
         """How many values the first layer reads."""
@@ -80,7 +82,7 @@ class TableNetwork(Population):
         if level_counts and architecture.level_size:
             self.levels = LevelVectors(self.size, level_counts, architecture.level_size, noise.device)
         if bin_counts and architecture.waves:
-            self.waves = Waves(self.size, len(bin_counts), architecture.waves, noise)
+            self.waves = Waves(self.size, len(bin_counts), architecture.waves, architecture.frequency, noise)
         self.hidden = nn.ModuleList([InputLayer(self.size, architecture.count_inputs(layout), width, noise)])
         self.hidden.extend(
             StackedLinear(self.size, width, width, noise) for _ in range(architecture.depth - 1)

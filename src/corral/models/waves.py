@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from corral.core import Noise
 
-_INITIAL_FREQUENCY, _INITIAL_HEIGHT = 2.0, 0.1
+_INITIAL_HEIGHT = 0.1
 
 
 class Waves(nn.Module):
@@ -16,10 +16,10 @@ class Waves(nn.Module):
     After the periodic embedding of Gorishniy et al., "On embeddings for numerical features", 2022.
     """
 
-    def __init__(self, members: int, numbers: int, outputs: int, noise: Noise) -> None:
+    def __init__(self, members: int, numbers: int, outputs: int, frequency: float, noise: Noise) -> None:
         super().__init__()
         shape = (members, outputs, numbers, 1)  # with the rows last, each operation runs along them
-        self.frequency = nn.Parameter(noise.normal(shape) * _INITIAL_FREQUENCY)
+        self.frequency = nn.Parameter(noise.normal(shape) * frequency)
         self.phase = nn.Parameter(noise.uniform(shape) * math.tau)
         self.height = nn.Parameter(torch.full_like(self.phase, _INITIAL_HEIGHT))
 

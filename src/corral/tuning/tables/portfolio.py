@@ -28,6 +28,7 @@ class Variant:
     decay: float
     dropout: float
     lookup_rate: float
+    swap: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,6 @@ _SMOOTH = Style(
     length=0.9,
     teaching=Teaching(_DEEP, strength=2.0, noise=0.15),
 )
-# The same with step functions that learn slowly: for interactions between thresholds.
-_STEPPED = replace(_SMOOTH, architecture=_DEEP, teaching=None)
 # On ranks, with lookups that learn fast: for skewed columns, thresholds and outliers, where trees do well.
 _SHARP = Style(
     Architecture(width=48, depth=2, step_functions=3, ranked=1.0),
@@ -97,11 +96,28 @@ _PLAIN = Style(
     length=0.5,
     teaching=Teaching(replace(_DEEP, width=64, depth=2, step_functions=0), strength=3.0, noise=0.15),
 )
+# The rest repay their time only at high effort.
+# Broad and long, for tables with little noise.
+_PATIENT = Style(replace(_SMOOTH.architecture, width=112), (Variant(0.05, 0.0, 0.004, swap=0.03),), 2.7)
+_BROAD_SHARP = Style(replace(_SHARP.architecture, width=96), (Variant(0.05, 0.2, 0.02),), 2.0)
+# Step functions that learn slowly, for interactions between thresholds.
+_STEPPED = Style(_DEEP, (Variant(0.05, 0.1, 0.004),), 1.8)
+# Short waves, for columns such as a latitude, whose effect changes quickly.
+_RIPPLED = Style(
+    replace(_SMOOTH.architecture, waves=6, frequency=6.0, quantiles=16), (Variant(0.05, 0.1, 0.004),), 1.35
+)
+# Shallow under swap noise, which spreads the weight over columns that say much the same.
+_SPREAD = Style(Architecture(width=64, depth=1, ranked=1.0), (Variant(0.2, 0.0, 0.005, swap=0.12),))
+_BRIEF_SPREAD = Style(replace(_SPREAD.architecture, width=32), (Variant(0.25, 0.0, 0.005, swap=0.12),), 0.6)
 
+# The slowest styles come first, so that the cores end together.
 PLANS: dict[Effort, Plan] = {
     "fast": Plan((_SMOOTH, _SHARP), members=4, length=0.6),
     "default": Plan((_SMOOTH, _SHARP, _PLAIN), members=6),
-    "high": Plan((_SMOOTH, _STEPPED, _SHARP, _PLAIN), members=10, length=2.0, breadth=1.4),
+    "high": Plan(
+        (_PATIENT, _BROAD_SHARP, _STEPPED, _RIPPLED, _SMOOTH, _SHARP, _SPREAD, _BRIEF_SPREAD, _PLAIN),
+        members=8,
+    ),
 }
 
 
@@ -163,7 +179,12 @@ def _taught(candidate: Candidate, teaching: Teaching) -> Candidate:
 
 
 def _recipe(variant: Variant, problem: Problem) -> Recipe:
-    parts = [WeightDecay(variant.decay, on=nn.Linear), Dropout(variant.dropout, on=nn.SiLU), EMA(0.9)]
+    parts = [
+        WeightDecay(variant.decay, on=nn.Linear),
+        Dropout(variant.dropout, on=nn.SiLU),
+        SwapNoise(variant.swap),
+        EMA(0.9),
+    ]
     if problem.layout.level_counts:
         # A fixed prior on each level's vector weighs less against a mean over more rows.
         parts.append(L2(float(f"{_LEVEL_PRECISION / problem.training_rows:.2g}"), on="levels"))
