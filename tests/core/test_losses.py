@@ -26,9 +26,11 @@ def loss_of(loss, output, y, **settings):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize(("shape", "axis"), [((6, 3), 1), ((6, 3, 4, 5), 1), ((6, 4, 3), 2)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((6, 3), 1), ((6, 3, 4, 5), 1), ((6, 4, 3), 2), ((20, 3), 1), ((6, 20, 3), 2)]
+)
 def test_cross_entropy_finds_the_class_axis_and_matches_torch(shape, axis, weighted):
-    output, settings = torch.randn(shape), {"weight": torch.full((6,), 2.0)} if weighted else {}
+    output, settings = torch.randn(shape), {"weight": torch.full(shape[:1], 2.0)} if weighted else {}
     hard, soft = torch.randint_like(output.select(axis, 0), 3).long(), torch.rand(shape).softmax(axis)
     hard[0] = -100
     logits = output.movedim(axis, 1)

@@ -55,6 +55,22 @@ def test_dropout_realises_the_rate_within_one_percent_with_independent_fresh_mas
     assert torch.stack([first, second, first.roll(1)]).corrcoef().triu(1).abs().max() < 0.02
 
 
+def test_each_members_count_of_drops_is_binomial_at_its_own_rate():
+    rates, noise = torch.tensor([0.002, 0.1, 0.33, 0.99]), corral.Noise(torch.device("cpu"), range(4))
+    counts = torch.stack(
+        [1001 - noise.keep_mask((4, 7, 143), rates, torch.int8).sum((1, 2)) for _ in range(2000)]
+    )
+    mean, variance = map(torch.tensor, stats.binom.stats(1001, rates.double()))
+    assert ((counts.double().mean(0) - mean).abs() < 4 * (variance / 2000).sqrt()).all()
+    assert_close(counts.double().var(0), variance, rtol=0.15, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_mask_in_half_precision_is_the_rounded_mask_in_full(dtype):
+    half, full = (applied(corral.Dropout(0.3), torch.ones(9, 11, dtype=each), [0]) for each in (dtype, None))
+    assert_close(half, full.to(dtype), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("shared", "axes"), [(1, (1,)), ((0, -1), (0, 3)), ("spatial", (2, 3)), ("example", (1, 2, 3))]
 )

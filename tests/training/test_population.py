@@ -80,6 +80,26 @@ def test_orthogonalize_keeps_singular_vectors_and_evens_out_the_values(shape):
     assert ((values > 0.6) & (values < 1.25)).all()
 
 
+def test_adam_follows_torch_adam_at_each_members_rate_in_either_layout():
+    population = corral.Stack([nn.Linear(6, 8) for _ in range(2)]).double()
+    population.layers.weight.data = population.layers.weight.data.mT.contiguous().mT
+    members, rates = [population.member(k) for k in range(2)], [0.1, 0.003]
+    x, y = torch.randn(2, 32, 6).double(), torch.randn(2, 32, 8).double()
+    objective = corral.Objective(population, loss="mse")
+    ours = MemberOptimizer(objective, [RateGroup(list(population.parameters()), rates)])
+    for _ in range(5):
+        ours.zero_grad()
+        objective(x, y).backward()
+        ours.step()
+    for k, member in enumerate(members):
+        theirs = torch.optim.Adam(member.parameters(), rates[k])
+        for _ in range(5):
+            theirs.zero_grad()
+            nn.functional.mse_loss(member(x[k]), y[k]).backward()
+            theirs.step()
+        torch.testing.assert_close(population.member(k).state_dict(), member.state_dict())
+
+
 def test_muon_follows_torch_muon():
     torch.manual_seed(0)
     layer, x, y = nn.Linear(6, 8, bias=False), torch.randn(32, 6), torch.randn(32, 8)
