@@ -181,8 +181,8 @@ def summarize(rows: list[dict[str, Any]]) -> pd.DataFrame:
         "time": seconds.sum() / seconds[BASELINE].sum(),
         "peak GB": results.groupby("method")["peak_gb"].max(),
     }
-    print(f"\nLoss as a ratio to {BASELINE}\n{np.exp(log_ratios).round(3)}")
-    print(f"\nSeconds\n{seconds.round(1)}\n\n{pd.DataFrame(summary).round(3).to_string()}")
+    print(f"\nLoss as a ratio to {BASELINE}\n{np.exp(log_ratios).round(3).to_string()}")
+    print(f"\nSeconds\n{seconds.round(1).to_string()}\n\n{pd.DataFrame(summary).round(3).to_string()}")
     return pd.DataFrame(summary)
 
 
