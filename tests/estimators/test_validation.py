@@ -167,6 +167,18 @@ def test_an_overconfident_network_that_ranks_well_is_softened_and_chosen():
     assert judge.score().loss == pytest.approx(log_loss(problem.values[0], expit(logits)), abs=0.003)
 
 
+@pytest.mark.parametrize("most_kept", [1, 3, 8])
+def test_a_pool_keeps_no_more_opinions_than_it_may(most_kept):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=4000) * 2
+    problem = problem_of(logits[:, None], (logits + rng.logistic(size=4000) > 0).astype(int))
+    guesses = np.stack([0 * logits, *(logits + 2 * rng.normal(size=(12, 4000)))])
+    opinions = problem.tasks[0].opinion(torch.tensor(guesses[..., None]).float())
+    shares, _ = Judge(problem, 0, opinions, most_kept).pool()
+    assert shares[1:].count_nonzero() == most_kept
+    assert shares.sum() == pytest.approx(1)
+
+
 def test_targets_that_share_a_name_are_validated_by_position():
     X, y = mixed_table(80)
     y = pd.DataFrame(np.column_stack([y, -y]), columns=["y", "y"])

@@ -47,10 +47,11 @@ class Judge:
     """One target's held-out rows, and the ``opinions`` ``[snapshots, judged rows, k]`` on them.
 
     The first opinion must be the task's default, so that a table with no signal gets that.
+    A pool holds at most ``most_kept`` of the others.
     """
 
-    def __init__(self, problem: Problem, index: int, opinions: Tensor) -> None:
-        self.task = problem.tasks[index]
+    def __init__(self, problem: Problem, index: int, opinions: Tensor, most_kept: int = _ROUNDS) -> None:
+        self.task, self.most_kept = problem.tasks[index], most_kept
         labelled = self.task.present(problem.targets[index][problem.judged]).numpy()
         rows = problem.judged[labelled]
         self.opinions = opinions if labelled.all() else opinions[:, labelled]
@@ -72,7 +73,12 @@ class Judge:
 
         evidence = self.evidence[:, :, rows]
         best = loss(evidence).argmin(0)
-        shares = greedy_shares(evidence[best, torch.arange(len(best))], loss, _ROUNDS) * self.softenings[best]
+        softened = evidence[best, torch.arange(len(best))]
+        shares = greedy_shares(softened, loss, _ROUNDS)
+        if shares[1:].count_nonzero() > self.most_kept:
+            kept = F.pad(shares[1:].argsort(descending=True, stable=True)[: self.most_kept] + 1, (1, 0))
+            shares = torch.zeros_like(shares).put_(kept, greedy_shares(softened[kept], loss, _ROUNDS))
+        shares *= self.softenings[best]
         shares /= shares.sum()
         if shares[0] == 1:
             return shares, 1.0

@@ -5,17 +5,21 @@ from collections.abc import Sequence
 
 import torch
 
-from corral.tuning.tables.candidates import Candidate, Snapshot
+from corral.tuning.tables.candidates import SNAPSHOTS, Candidate, Snapshot
 from corral.tuning.tables.ensemble import TableEnsemble, Team, network_from
 from corral.tuning.tables.pooling import Judge, Score, choose_pool
 from corral.tuning.tables.problem import Problem
+
+_FEWEST_PLACES = 3  # in a pool
 
 
 def judge_snapshots(problem: Problem, index: int, snapshots: Sequence[Snapshot]) -> Judge:
     """The judge of one target, over the default opinion and then each snapshot's."""
     default = problem.tasks[index].default_opinion().expand(len(problem.judged), -1)
     opinions = [snapshot.opinions.get(str(index), default) for snapshot in snapshots]
-    return Judge(problem, index, torch.stack([default, *opinions]))
+    # More snapshots than candidates would slow prediction, and no longer lower the loss.
+    places = max(len(snapshots) // len(SNAPSHOTS), _FEWEST_PLACES)
+    return Judge(problem, index, torch.stack([default, *opinions]), places)
 
 
 def select_ensemble(
