@@ -82,10 +82,11 @@ def test_a_loaded_model_predicts_and_reports(fitted, folder, tmp_path):
     assert "top to bottom is refused" in (tmp_path / "report.html").read_text("utf-8")
 
 
-def test_a_model_of_format_1_predicts_as_it_did():
+@pytest.mark.parametrize("name", ["format-1", "format-1-design-2"])
+def test_a_model_of_format_1_predicts_as_it_did(name):
     folder = Path(__file__).parent
-    probabilities = corral.load(folder / "format-1").predict_proba(NEW[0][:6])
-    assert np.log(probabilities) == pytest.approx(np.loadtxt(folder / "format-1.txt"), abs=1e-3)
+    probabilities = corral.load(folder / name).predict_proba(NEW[0][:6])
+    assert np.log(probabilities) == pytest.approx(np.loadtxt(folder / f"{name}.txt"), abs=1e-3)
 
 
 def test_images_too_many_for_memory_train_from_a_mapped_file_to_the_same_model(

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from corral.models.winograd import Convolution, Halving, Normalisation
+from corral.models.winograd import Convolution, Halving, Normalisation, mean_over_positions
 from corral.training import muon
 from corral.training.optimizer import orthogonalize
 
@@ -27,6 +27,14 @@ def test_the_fast_layers_match_torchs_in_values_gradients_and_statistics(size):
         results.append([output, *gradients, *network.buffers()])
     torch.testing.assert_close(*results)
     torch.testing.assert_close(single(x.float()), results[1][0].float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("order", [(0, 2, 3, 1), (2, 3, 0, 1)], ids=["channels last", "positions first"])
+def test_the_mean_over_positions_gives_a_gradient_in_its_inputs_layout(order):
+    maps = torch.empty_permuted((2, 5, 3, 4), order).normal_().requires_grad_()
+    means = mean_over_positions(maps)
+    torch.testing.assert_close(means, maps.mean((2, 3)))
+    assert torch.autograd.grad(means.sin().sum(), maps)[0].stride() == maps.stride()
 
 
 def test_bfloat16_takes_torchs_own_convolution():

@@ -52,6 +52,13 @@ class Normalisation(nn.BatchNorm2d):
         return super().forward(maps.permute(2, 1, 3, 0)).permute(3, 1, 0, 2)
 
 
+def mean_over_positions(maps: Tensor) -> Tensor:
+    """``[B, C]``. Its gradient has the layout of ``maps``, as mixing layouts slows the layers below."""
+    if _swapped(maps).is_contiguous():
+        return _swapped(maps).mean((0, 1))
+    return maps.movedim(1, -1).mean((1, 2))
+
+
 def _pays(maps: Tensor) -> bool:
     """bfloat16 is too coarse for the transforms, and a GPU has its own."""
     return maps.is_cpu and maps.element_size() >= 4 and not torch.is_autocast_enabled("cpu")

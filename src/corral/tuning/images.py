@@ -186,7 +186,7 @@ def _batch_size(material: Material) -> int:
 def _cost(breadth: float) -> float:
     """The time of a step, relative to the proxy's."""
     ratio = breadth / PROXY_BREADTH
-    return 0.25 + 0.55 * ratio + 0.2 * ratio**2
+    return 0.1 + 0.6 * ratio + 0.3 * ratio**2
 
 
 class _Meter:
