@@ -94,10 +94,10 @@ class MemberOptimizer:
         )
         # The fused kernel takes one rate. At a rate and a decay of 1, it leaves the bare direction.
         torch._fused_adamw_(
-            *(
-                [each if each.is_contiguous() else each.mT for each in tensors]
-                for tensors in (directions, _gradients(parameters), firsts, seconds)
-            ),
+            _in_memory_order(directions),
+            _in_memory_order(_gradients(parameters)),
+            _in_memory_order(firsts),
+            _in_memory_order(seconds),
             [],
             [self._count.fill_(self.steps)] * len(parameters),
             lr=1.0,
@@ -130,6 +130,10 @@ def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, polynomial, x, beta=a) if wide else torch.baddbmm(x, x, polynomial, beta=a)
     return x
+
+
+def _in_memory_order(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [each if each.is_contiguous() else each.mT for each in tensors]
 
 
 def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
