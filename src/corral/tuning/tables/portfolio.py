@@ -125,7 +125,7 @@ def plan_for(effort: Effort, rows: int, device: torch.device) -> Plan:
     """With many rows, one network that trains longer beats several. An accelerator has room for both."""
     plan = PLANS[effort]
     if device.type != "cpu":
-        return replace(plan, variants=2, breadth=2 * plan.breadth)
+        return replace(plan, variants=2, breadth=2.0)
     return replace(plan, members=max(round(plan.members / _growth(rows) ** 0.6), 1))
 
 
