@@ -1,5 +1,6 @@
 """The blocks of the manual that need files or a process group around them run as written."""
 
+import gc
 import re
 import sys
 from pathlib import Path
@@ -63,5 +64,8 @@ def test_distributed_blocks_run_in_a_group_of_one(block, monkeypatch):
     try:
         exec(block, given)
     finally:
+        # If DDP outlives the group, it joins Gloo's threads while holding the GIL, which can deadlock.
+        given.clear()
+        gc.collect()
         distributed.destroy_process_group()
     assert model.weight.grad is not None
