@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from corral.errors import CorralError as CorralError
+from corral.errors import CorralWarning as CorralWarning
 
 __version__ = "0.1.0.dev0"
 
@@ -36,4 +37,4 @@ else:
 
     def __dir__() -> list[str]:
         names = [name for layer in _PUBLIC_LAYERS for name in import_module(f"corral.{layer}").__all__]
-        return sorted([*names, "CorralError"])
+        return sorted([*names, "CorralError", "CorralWarning"])

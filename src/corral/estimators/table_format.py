@@ -29,6 +29,14 @@ class TableModel:
     classes: Sequence[np.ndarray | None]
     scores: Sequence[Score | None]
 
+    @property
+    def recipes(self) -> list[tuple[Recipe, float]]:
+        shares: dict[str, tuple[Recipe, float]] = {}
+        for team in self.ensemble.teams:
+            _, so_far = shares.get(repr(team.recipe), (None, 0.0))
+            shares[repr(team.recipe)] = team.recipe, so_far + float(team.shares.sum(1).mean())
+        return sorted(shares.values(), key=lambda pair: -pair[1])
+
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         ensemble = self.ensemble
         targets = [

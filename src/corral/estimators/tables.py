@@ -1,12 +1,10 @@
 """scikit-learn estimators for tables."""
 
 import warnings
-from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -15,23 +13,18 @@ from torch import Tensor
 from corral.core import Recipe
 from corral.data.features import Features
 from corral.data.schema import Schema, as_frame
-from corral.errors import CorralError
-from corral.estimators.base import CorralEstimator, seed_from
+from corral.errors import CorralError, CorralWarning
+from corral.estimators.base import CorralEstimator
 from corral.estimators.labels import TargetColumn, read_amounts, read_classes, read_weights, target_frame
-from corral.estimators.preparation import Answers, Rows, affordable_rows, prepare, rows_like
+from corral.estimators.preparation import Answers, Rows, affordable_rows, rows_like
 from corral.estimators.saving import PathLike
 from corral.estimators.table_format import TableModel
 from corral.estimators.table_report import table_report
+from corral.estimators.table_training import train_table
 from corral.report.contents import Report
 from corral.report.page import check_destination
 from corral.training.budget import Budget
-from corral.training.hardware import choose_device
-from corral.training.parallel import count_workers
-from corral.tuning.tables.candidates import Candidate
-from corral.tuning.tables.dispatch import train_candidates
 from corral.tuning.tables.pooling import Score
-from corral.tuning.tables.portfolio import candidates_for, plan_for
-from corral.tuning.tables.selection import select_ensemble
 
 
 class CorralTableModel(CorralEstimator):
@@ -74,8 +67,7 @@ class CorralTableModel(CorralEstimator):
             schema: How to read the columns, if ``Schema.infer(X)`` needs options.
         """
         self._check_parameters()
-        budget, seed = Budget(self.time_limit), seed_from(self.random_state)
-        device, frame = choose_device(self.device), as_frame(X)
+        budget, frame = Budget(self.time_limit), as_frame(X)
         targets = [self._read_target(cells) for _, cells in target_frame(y, len(frame)).items()]
         answers = Answers(targets, read_weights(sample_weight, len(frame)), groups, times)
         unlabelled, notes = int(answers.unlabelled.sum()), []
@@ -88,23 +80,13 @@ class CorralTableModel(CorralEstimator):
                 warnings.warn(warning, stacklevel=2)
         rows = Rows(schema.apply(frame), answers)
         valid = _validation_rows(schema, targets, X_val, y_val, sample_weight_val)
-        plan = plan_for(self.effort, int(answers.labelled.sum()), device)
-        encoder, problem = prepare(rows, valid, schema.cardinalities, plan.members, seed, device)
-        del frame, rows, valid
-        candidates = candidates_for(problem, plan, None if self.recipe is None else Recipe(self.recipe))
-
-        with budget.interruptible(), torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-            with self._progress_bar(sum(candidate.steps for candidate in candidates)) as advance:
-                workers = count_workers(self.n_jobs, device)
-                trained = train_candidates(problem, candidates, seed, budget, workers, advance)
-            if candidates and not any(trained) and not budget.interrupted:
-                raise CorralError("Training diverged for every recipe. Weaken the recipe, or leave it out.")
-            ensemble, scores = select_ensemble(problem, candidates, trained)
-            names, classes = [target.name for target in targets], [target.classes for target in targets]
-            self.model_ = TableModel(schema, encoder, ensemble, names, classes, scores)
+        with budget.interruptible():
+            self.model_, found = train_table(self, schema, rows, valid, budget)
             self._flat_target = np.asarray(y).ndim == 1
-            self.n_unlabelled_ = unlabelled
-            self.notes_ = notes + self._describe_unlabelled(unlabelled, candidates)
+            self.n_unlabelled_, self.notes_ = unlabelled, notes + found.notes
+            for warning in found.warnings:
+                self.notes_.append(warning)
+                warnings.warn(warning, CorralWarning, stacklevel=2)
         return self
 
     def predict(self, X: Any) -> Any:
@@ -148,11 +130,7 @@ class CorralTableModel(CorralEstimator):
 
     @property
     def recipes_(self) -> list[tuple[Recipe, float]]:
-        shares: dict[str, tuple[Recipe, float]] = {}
-        for team in self.model_.ensemble.teams:
-            _, so_far = shares.get(repr(team.recipe), (None, 0.0))
-            shares[repr(team.recipe)] = team.recipe, so_far + float(team.shares.sum(1).mean())
-        return sorted(shares.values(), key=lambda pair: -pair[1])
+        return self.model_.recipes
 
     @property
     def n_features_in_(self) -> int:
@@ -172,19 +150,6 @@ class CorralTableModel(CorralEstimator):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         tags.target_tags.required = tags.target_tags.multi_output = True
         return tags
-
-    def _describe_unlabelled(self, rows: int, candidates: Sequence[Candidate]) -> list[str]:
-        if not rows:
-            return []
-        if share := sum(share for recipe, share in self.recipes_ if recipe.reads_unlabelled):
-            outcome = f"Networks that learned from them hold {share:.0%} of the pool."
-        elif any(candidate.recipe.reads_unlabelled for candidate in candidates):
-            outcome = "They are not used, as validation did not show that they help."
-        elif self.recipe is not None:
-            outcome = "They are not used, as no part of the recipe reads them."
-        else:
-            outcome = "They are not used, as there are too few of them or of the labels."
-        return [f"Unlabelled rows: {rows:,}. {outcome}"]
 
     def _read_target(self, cells: pd.Series) -> TargetColumn:
         return read_amounts(cells) if cells.dtype.kind in "iuf" else read_classes(cells)
