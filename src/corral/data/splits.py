@@ -50,6 +50,16 @@ def forward_blocks(times: Any, n_blocks: int, *, day_first: bool | None = None) 
 
 def time_values(times: Any, *, day_first: bool | None = None) -> np.ndarray:
     """A time column as float64 in the order of time. Every row must have a time."""
+    return as_seconds(read_times(times, day_first=day_first))
+
+
+def as_seconds(times: np.ndarray) -> np.ndarray:
+    """Dates and durations as float64 seconds. Numbers stay as they are."""
+    return times.astype(np.int64) / 1e6 if times.dtype.kind in "Mm" else times
+
+
+def read_times(times: Any, *, day_first: bool | None = None) -> np.ndarray:
+    """A time column, typed or as text, as datetime64[us], timedelta64[us] or float64."""
     cells = pd.Series(times)
     if isinstance(cells.dtype, pd.CategoricalDtype):
         cells = cells.astype(object)
@@ -67,6 +77,9 @@ def time_values(times: Any, *, day_first: bool | None = None) -> np.ndarray:
             f"The time column needs a date or a number in every row, but row {lost[0] + 1:,} has "
             f"{str(cells.iloc[lost[0]])!r}. Fill it in, or remove the row."
         )
+    if kind in ("date", "time"):
+        microseconds = np.round(parsed.values * 1e6).astype(np.int64)
+        return microseconds.astype("datetime64[us]" if kind == "date" else "timedelta64[us]")
     return parsed.values
 
 

@@ -1,0 +1,1 @@
+"""Splits, calibration, metrics and estimates of the score on new data."""
