@@ -41,10 +41,10 @@ class Source:
             raise CorralError(f"batch_size must be at least 1, but got {batch_size}.")
         self.device, self.members, self.labelled, self.batch_size = device, members, labelled, batch_size
         data = data.tensors if type(data) is TensorDataset else data
-        self.held: Examples | None = None
+        self.tensors: Examples | None = None
         if not isinstance(data, Dataset | DataLoader):
-            self.held = map_tensors(lambda values: values.to(device), self._examples(data))
-            lengths = sorted({len(values) for values in tensors(self.held)})
+            self.tensors = map_tensors(lambda values: values.to(device), self._examples(data))
+            lengths = sorted({len(values) for values in tensors(self.tensors)})
             if len(lengths) != 1 or not lengths[0]:
                 raise CorralError(
                     f"Inputs and targets must be tensors of one non-zero length, but got {lengths}."
@@ -52,22 +52,28 @@ class Source:
             self.rows = lengths[0]
         self.data = data
 
+    @property
+    def held(self) -> Examples | None:
+        return self.tensors
+
     def steps_per_epoch(self) -> int:
-        if self.held is not None:
+        if self.tensors is not None:
             return math.ceil(self.rows / self.batch_size)
         loader = self._loader(shuffle=False)
         return sum(1 for _ in loader) if isinstance(loader.dataset, IterableDataset) else len(loader)
 
     def once(self) -> Iterator[Examples]:
         """Every example in order, the same for all members."""
-        if self.held is None:
+        if self.tensors is None:
             return map(self._place, self._loader(shuffle=False))
         starts = range(0, self.rows, self.batch_size)
-        return (self._for_members(take(self.held, slice(start, start + self.batch_size))) for start in starts)
+        return (
+            self._for_members(take(self.tensors, slice(start, start + self.batch_size))) for start in starts
+        )
 
     def endless(self, seeds: Sequence[int], rows: Sequence[Tensor] | None = None) -> Iterator[Examples]:
         """Shuffled batches. Of tensors, each member draws from its own ``rows`` in its own order."""
-        if self.held is None:
+        if self.tensors is None:
             if rows is not None:
                 raise CorralError(
                     "Rows for each member need the data as tensors, not as a Dataset or DataLoader."
@@ -75,7 +81,7 @@ class Source:
             return self._endless_loader()
         rows = rows or [torch.arange(self.rows)] * len(seeds)
         picks = shuffled_rows(rows, min(self.batch_size, self.rows), seeds, self.device)
-        return (take(self.held, pick if self.members else pick[0]) for pick in picks)
+        return (take(self.tensors, pick if self.members else pick[0]) for pick in picks)
 
     def _endless_loader(self) -> Iterator[Examples]:
         loader = self._loader(shuffle=True)

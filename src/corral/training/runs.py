@@ -95,8 +95,8 @@ def train(
         model.train()
     setup = Setup(recipe, loss, optimizer, lr, schedule, batch_size, seed, unlabelled, bfloat16)
     source = setup.source(model, data)
-    if source.held is not None:
-        require_labels(source.held.y)
+    if source.tensors is not None:
+        require_labels(source.tensors.y)
     validation = None if valid is None else setup.source(model, valid)
     everything = setup.source(model, joined(data, valid)) if refit else source
     initial = copy.deepcopy(model.state_dict()) if refit in ("steps", "epochs") else None

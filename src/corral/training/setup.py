@@ -1,7 +1,10 @@
 """The settings of a training run, and the loop that they give."""
 
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +19,9 @@ from corral.training.optimizer import MemberOptimizer, RateGroup
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 """Called as ``optimizer(parameters, lr=lr)``, so an optimizer class will do."""
 
+MakeGroups = Callable[[nn.Module], Iterable[Mapping[str, Any]]]
+"""From a model to an optimizer's parameter groups, in which ``"lr_scale"`` is a factor on the rate."""
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -24,12 +30,34 @@ class Setup:
     recipe: Recipe | Regularizer | None = None
     loss: LossSpec | Mapping[str, LossSpec] = "cross_entropy"
     optimizer: MakeOptimizer | None = None
-    lr: float | Sequence[float] = 1e-3
+    lr: float | Sequence[float] | None = 1e-3
     schedule: RateSchedule = constant_rate
     batch_size: int = 64
     seed: int | Sequence[int] = 0
     unlabelled: Data = None
     bfloat16: bool = False
+    warmup: float = 0.0
+    max_grad_norm: float | None = None
+    accumulation: int = 1
+    parameter_groups: MakeGroups | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.warmup, Real) and 0 <= self.warmup < 1):
+            raise CorralError(
+                f"warmup is a share of the run, from 0 to below 1, but got {self.warmup!r}. Try 0.1."
+            )
+        norm = self.max_grad_norm
+        if norm is not None and not (isinstance(norm, Real) and norm > 0):
+            raise CorralError(f"max_grad_norm must be above 0, or None for no clipping, but got {norm!r}.")
+        if not (isinstance(self.accumulation, Integral) and self.accumulation >= 1):
+            raise CorralError(
+                f"accumulation must be a whole number of batches, at least 1, but got {self.accumulation!r}."
+            )
+        if isinstance(self.optimizer, torch.optim.Optimizer):
+            raise CorralError(
+                "optimizer must make an optimizer, since a run may need several, but got one already made. "
+                "Pass its class, or functools.partial(torch.optim.SGD, momentum=0.9)."
+            )
 
     def source(self, model: nn.Module, data: Data, labelled: bool = True) -> Source:
         """``data`` in batches for ``model``, on its device."""
@@ -61,6 +89,9 @@ class Setup:
                 seconds=seconds,
                 bfloat16=self.bfloat16,
                 unlabelled=unlabelled,
+                warmup=self.warmup,
+                max_grad_norm=self.max_grad_norm,
+                accumulation=self.accumulation,
             )
         except BaseException:
             objective.remove()
@@ -71,22 +102,45 @@ class Setup:
         return list(self.seed) if isinstance(self.seed, Sequence) else [self.seed + k for k in range(members)]
 
     def _optimizer(self, objective: Objective) -> torch.optim.Optimizer | MemberOptimizer:
-        parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-        if isinstance(self.optimizer, torch.optim.Optimizer):
-            raise CorralError(
-                "optimizer must make an optimizer, since a run may need several, but got one already made. "
-                "Pass its class, or functools.partial(torch.optim.SGD, momentum=0.9)."
-            )
+        groups = self._groups(objective)
         if isinstance(self.lr, Sequence):
             model = objective.model
             if self.optimizer or not isinstance(model, Population) or len(self.lr) != model.size:
                 raise CorralError(
                     f"lr={self.lr} needs a population of {len(self.lr)} and no optimizer=. Give one rate."
                 )
-            return MemberOptimizer(objective, [RateGroup(parameters, self.lr)])
-        if self.optimizer is None:
-            optimizer: torch.optim.Optimizer = torch.optim.Adam(parameters, self.lr, fused=True)
-        else:
-            optimizer = self.optimizer(parameters, lr=self.lr)
+            scaled = [[rate * group.get("lr_scale", 1.0) for rate in self.lr] for group in groups]
+            return MemberOptimizer(objective, list(map(RateGroup, (g["params"] for g in groups), scaled)))
+        optimizer = self._torch_optimizer(groups if self.parameter_groups else groups[0]["params"])
+        for group in optimizer.param_groups:
+            if (scale := group.get("lr_scale", 1.0)) != 1:
+                if group["lr"] is None:
+                    raise CorralError("Rates that differ by layer need a rate to scale. Give lr a number.")
+                group["lr"] = group["lr"] * scale
         objective.attach(optimizer)
         return optimizer
+
+    def _groups(self, objective: Objective) -> list[dict[str, Any]]:
+        """Each trainable parameter in one group. Those that ``parameter_groups`` leaves out come last."""
+        remaining = dict.fromkeys(each for each in objective.parameters() if each.requires_grad)
+        if not remaining:
+            raise CorralError("Training needs a parameter with requires_grad=True, but all are frozen.")
+        groups = []
+        for group in self.parameter_groups(objective.model) if self.parameter_groups else ():
+            own = dict.fromkeys(each for each in group["params"] if each in remaining)
+            remaining = dict.fromkeys(each for each in remaining if each not in own)
+            groups.append({**group, "params": list(own)})
+        return [group for group in (*groups, {"params": list(remaining)}) if group["params"]]
+
+    def _torch_optimizer(self, parameters: list[Any]) -> torch.optim.Optimizer:
+        if self.optimizer is None:
+            return torch.optim.Adam(parameters, fused=True, **_rate_argument(torch.optim.Adam, self.lr))
+        return self.optimizer(parameters, **_rate_argument(self.optimizer, self.lr))
+
+
+def _rate_argument(optimizer: MakeOptimizer, lr: Any) -> dict[str, Any]:
+    """A rate of ``None``, given here or in a ``functools.partial``, leaves the choice to the optimizer."""
+    if getattr(optimizer, "keywords", {}).get("lr", lr) is not None and lr is not None:
+        return {"lr": lr}
+    declared = inspect.signature(optimizer).parameters.get("lr")
+    return {"lr": None} if declared is not None and declared.default is declared.empty else {}
