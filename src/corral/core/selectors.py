@@ -14,7 +14,7 @@ _OneSelector: TypeAlias = type[nn.Module] | nn.Module | str
 Selector: TypeAlias = _OneSelector | Sequence[_OneSelector] | None
 Side: TypeAlias = Literal["input", "output"]
 
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,7 @@ class WeightSite:
 
     @property
     def _inputs_first(self) -> bool:
-        # Hugging Face's Conv1D is a Linear that stores the transpose.
-        return getattr(self.layer, "transposed", False) is True or type(self.layer).__name__ == "Conv1D"
+        return getattr(self.layer, "transposed", False) is True or _is_transposed_linear(self.layer)
 
     def _sum_per(self, values: Tensor, first_axis: bool) -> Tensor:
         if values.ndim < 3:
@@ -113,10 +112,12 @@ def select_weights(model: nn.Module, on: Selector, stacked: bool, frozen: bool =
         for attribute, parameter in layer.named_parameters(recurse=False)
         if parameter.requires_grad or frozen
     ]
+    undecayed = _named_by_no_weight_decay(model)
+    usual = {id(site) for site in sites if not site.exempt and id(site.parameter) not in undecayed}
     chosen: dict[int, WeightSite] = {}
     for selector in _each(on):
         if selector is None:
-            matches = [site for site in sites if not site.exempt]
+            matches = [site for site in sites if id(site) in usual]
         else:
             layers = {inner for layer in _match_layers(model, selector).values() for inner in layer.modules()}
             named = [
@@ -124,7 +125,7 @@ def select_weights(model: nn.Module, on: Selector, stacked: bool, frozen: bool =
                 for site in sites
                 if site.layer in layers or (isinstance(selector, str) and fnmatchcase(site.name, selector))
             ]
-            matches = [site for site in named if not site.exempt] or named
+            matches = [site for site in named if id(site) in usual] or named
         if not matches:
             raise _no_match(selector, "trainable weight", [site.name for site in sites])
         for site in matches:
@@ -150,12 +151,71 @@ def select_activations(model: nn.Module, on: Selector, side: Side) -> list[Activ
     return [ActivationSite(name, layer, side) for layer, name in chosen.items()]
 
 
+def dense_layers(model: nn.Module) -> dict[nn.Module, str]:
+    """The linear and attention layers, with their names. A layer and its adapter count as one."""
+    found: dict[nn.Module, str] = {}
+    inner: set[nn.Module] = set()
+    for name, layer in model.named_modules():
+        if layer not in inner and (_is_dense(layer) or _is_adapted(layer)):
+            found[layer] = name
+            inner.update(layer.modules())
+    return found
+
+
+def dense_inputs(model: nn.Module) -> list[ActivationSite]:
+    """The inputs of the linear layers."""
+    return [
+        ActivationSite(name, layer, "input")
+        for layer, name in dense_layers(model).items()
+        if not isinstance(layer, nn.MultiheadAttention)
+    ]
+
+
 def name_modules(model: nn.Module, on: Any) -> Any:
     """``on`` with each module of ``model`` replaced by its qualified name."""
     names: dict[Any, Any] = {layer: name for name, layer in model.named_modules()}
     if isinstance(on, tuple):
         return tuple(names.get(item, item) for item in on)
     return names.get(on, on) if isinstance(on, nn.Module) else on
+
+
+def _is_transposed_linear(layer: nn.Module) -> bool:
+    """Hugging Face's Conv1D is a Linear that stores the transpose."""
+    return any(base.__name__ == "Conv1D" for base in type(layer).__mro__)
+
+
+def _is_dense(layer: object) -> bool:
+    return isinstance(layer, nn.Module) and (
+        isinstance(layer, nn.Linear | nn.MultiheadAttention) or _is_transposed_linear(layer)
+    )
+
+
+def _is_adapted(layer: nn.Module) -> bool:
+    """Whether it is peft's wrapper of a dense layer, or holds a frozen one and a low-rank change to it."""
+    if _is_dense(getattr(layer, "base_layer", None)):
+        return True
+    if isinstance(layer, nn.Sequential) or not any(map(_is_dense, layer.children())):
+        return False
+    axes = max(weight.ndim for weight in layer.parameters())  # one more in a population
+    matrices = [weight for weight in layer.parameters() if weight.ndim == axes]
+    frozen = [sorted(weight.shape[-2:]) for weight in matrices if not weight.requires_grad]
+    factors = sorted(sorted(weight.shape[-2:]) for weight in matrices if weight.requires_grad)
+    if len(frozen) != 1 or len(factors) != 2:
+        return False
+    rank = factors[0][0]
+    return factors == [[rank, side] for side in frozen[0]]
+
+
+def _named_by_no_weight_decay(model: nn.Module) -> set[int]:
+    """The ids of the parameters that the model, or a part of it, exempts as timm's models do."""
+    found = set()
+    for layer in model.modules():
+        if callable(getattr(layer, "no_weight_decay", None)):
+            patterns = list(layer.no_weight_decay())  # type: ignore[operator]
+            for name, parameter in layer.named_parameters(remove_duplicate=False):
+                if any(fnmatchcase(name, each) or name.startswith(f"{each}.") for each in patterns):
+                    found.add(id(parameter))
+    return found
 
 
 def _each(on: Any) -> Sequence[Any]:

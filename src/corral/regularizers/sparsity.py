@@ -8,12 +8,21 @@ import torch
 from torch import Tensor
 
 from corral.core import ActivationTransform, LossTerm, Noise, OnActivations, View, member_sum, per_member
+from corral.core.layout import Layout
 from corral.core.precision import full_precision, widen
+from corral.core.selectors import ActivationSite
 from corral.errors import CorralError
 
 
+class OnHiddenUnits(OnActivations):
+    """In a transformer, acts by default on the feed-forward layers' hidden units, which can be sparse."""
+
+    def traced_sites(self, layout: Layout) -> list[ActivationSite]:
+        return layout.feed_forward or layout.hidden
+
+
 @dataclass(frozen=True)
-class SparseActivations(OnActivations, LossTerm):
+class SparseActivations(OnHiddenUnits, LossTerm):
     """Adds α·Ω(h), summed over units and averaged over examples, before any noise is put on h.
 
     A network can dodge it by shrinking h and growing the next layer, so decay or bound that layer.
@@ -59,7 +68,7 @@ class SparseActivations(OnActivations, LossTerm):
 
 
 @dataclass(frozen=True)
-class TopK(ActivationTransform):
+class TopK(OnHiddenUnits, ActivationTransform):
     """Keeps the k activations of largest magnitude along an axis, and zeroes the rest.
 
     Like every regularizer it is off in eval mode. For codes that are sparse there too, call ``top_k``.
