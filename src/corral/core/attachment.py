@@ -1,5 +1,6 @@
 """Calling an objective's updates around each step of a ``torch.optim`` optimizer."""
 
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from corral.core._torch import runs_step_hooks, step_post_hooks
 from corral.core.bound import Bound
 from corral.core.regularizer import Kind
 from corral.core.steps import StepSource, TorchSteps
@@ -16,13 +18,17 @@ StepHook = Callable[[StepSource], None]
 
 
 class Attachment:
-    """A pair of step hooks on one optimizer."""
+    """A pair of step hooks on one optimizer.
+
+    torch runs them again inside a subclass's ``super().step()``, so only the outermost pair acts.
+    """
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, parts: Sequence[Bound], before: StepHook, after: StepHook
     ) -> None:
         self.optimizer, self.parts, self.before, self.after = optimizer, parts, before, after
         self.steps = TorchSteps(optimizer)
+        self._depth = 0
         self._handles = [
             optimizer.register_step_pre_hook(self._on_start),
             optimizer.register_step_post_hook(self._on_end),
@@ -36,7 +42,15 @@ class Attachment:
         # GradScaler calls a fused optimizer even on overflow, and leaves the skipping to it.
         return bool(getattr(self.optimizer, "found_inf", False))
 
+    def _inside_step(self) -> bool:
+        frames = (frame for frame, _ in traceback.walk_stack(None) if "step" in frame.f_code.co_name)
+        return any(frame.f_locals.get("self") is self.optimizer for frame in frames)
+
     def _on_start(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A step that raised never reached its second hook, so the depth alone cannot be trusted.
+        self._depth = self._depth + 1 if self._depth and self._inside_step() else 1
+        if self._depth > 1:
+            return None
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         self.steps.index_parameters()
         if self._skipped():
@@ -56,17 +70,39 @@ class Attachment:
         return args[:1], kwargs | {"closure": closure_then_updates}
 
     def _on_end(self, *_: Any) -> None:
-        if not self._skipped():
+        self._depth -= 1
+        if not self._depth and not self._skipped():
             self.after(self.steps)
 
 
-def unwrap(optimizer: Any) -> torch.optim.Optimizer:
-    """The optimizer inside Lightning's and Accelerate's wrappers, which do not run hooks themselves."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = inner
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise CorralError(f"attach needs a torch.optim.Optimizer, but got {type(optimizer).__name__}.")
-    return optimizer
+def unwrap(optimizer: Any) -> list[torch.optim.Optimizer]:
+    """The optimizers that take the steps: those inside a wrapper, which may not run hooks itself."""
+    if isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        return unwrap(inner)
+    wrapped = _held_optimizers(optimizer)
+    # ZeRO's inner optimizer holds only this process's share of the parameters.
+    if wrapped and _parameters_of(optimizer) <= set().union(*map(_parameters_of, wrapped)):
+        return [innermost for each in wrapped for innermost in unwrap(each)]
+    if not isinstance(optimizer, torch.optim.Optimizer) or not runs_step_hooks(optimizer):
+        raise CorralError(
+            f"attach needs a torch.optim.Optimizer that has called Optimizer.__init__, or a wrapper of one, "
+            f"but got {type(optimizer).__name__}."
+        )
+    return [optimizer]
+
+
+def _held_optimizers(wrapper: Any) -> list[torch.optim.Optimizer]:
+    found = []
+    for value in getattr(wrapper, "__dict__", {}).values():
+        if isinstance(value, dict):
+            value = list(value.values())
+        items = value if isinstance(value, list | tuple) else [value]
+        found += [item for item in items if isinstance(item, torch.optim.Optimizer) and item is not wrapper]
+    return found
+
+
+def _parameters_of(optimizer: Any) -> set[int]:
+    return {id(each) for group in getattr(optimizer, "param_groups", ()) for each in group["params"]}
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, objective: nn.Module, parts: Sequence[Bound]) -> None:
@@ -74,7 +110,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer, objective: nn.Module, part
     steps = TorchSteps(optimizer)
     if not any(map(steps.group, objective.parameters())):
         raise CorralError("The optimizer holds none of this model's parameters. Build it from this model.")
-    for hook in optimizer._optimizer_step_post_hooks.values():
+    for hook in step_post_hooks(optimizer):
         other = getattr(hook, "__self__", None)
         if isinstance(other, Attachment) and _updated(other.parts) & _updated(parts):
             warnings.warn(
@@ -84,13 +120,14 @@ def check_optimizer(optimizer: torch.optim.Optimizer, objective: nn.Module, part
             )
     for bound in parts:
         groups = [group for site in bound.weight_sites if (group := steps.group(site.parameter))]
-        if (
-            groups
-            and bound.part.kind is Kind.UPDATE
-            and bound.part.needs_step_size
-            and not steps.knows_step_size()
-        ):
-            raise steps.unknown_step_size()
+        if groups and bound.kind is Kind.UPDATE:
+            if bound.part.needs_step_size and not steps.knows_step_size():
+                raise steps.unknown_step_size()
+            if any(group.get("lr") is None for group in groups):
+                raise CorralError(
+                    f"{bound.part!r} needs a learning rate, but {type(optimizer).__name__} has lr=None. "
+                    f"Give it one, or use a penalty such as corral.L2."
+                )
         decays = [group["weight_decay"] for group in groups if group.get("weight_decay")]
         if decays and bound.part.decays:
             warnings.warn(

@@ -35,8 +35,8 @@ class RunningMean(nn.Module):
                 self.register_buffer(key, widen(getattr(*self._sources[key]).detach()).clone())
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        means = self._buffers
-        return [(means[key], getattr(*source)) for key, source in self._sources.items()]  # type: ignore[misc]
+        means = dict(self.named_buffers())
+        return [(means[key], getattr(*source)) for key, source in self._sources.items()]
 
     def blend(self, share: Tensor) -> None:
         """Give the live tensors ``share`` (``[K]``) of the mean. Counters are copied."""

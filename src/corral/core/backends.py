@@ -10,6 +10,9 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from corral.core._torch import is_compiled as is_compiled
+from corral.core._torch import untraced as untraced
+
 
 class _SharedSetting:
     """A process-wide setting of torch's. The first thread in applies it and the last out undoes it."""
@@ -55,14 +58,3 @@ def plain_recurrence(model: nn.Module) -> AbstractContextManager[None]:
 def uncompiled() -> AbstractContextManager[None]:
     """Run compiled modules eagerly for a block. Nothing is compiled unless dynamo has been imported."""
     return _force_eager() if "torch._dynamo" in sys.modules else nullcontext()
-
-
-def is_compiled(model: nn.Module) -> bool:
-    """Whether ``torch.compile`` has been applied to ``model`` or to a layer of it."""
-    return any(hasattr(layer, "_orig_mod") or layer._compiled_call_impl for layer in model.modules())
-
-
-@torch._disable_dynamo
-def untraced(function: Callable[..., Any], *args: Any) -> Any:
-    """Call ``function`` between compiled graphs. Unlike ``torch.compiler.disable``, free to import."""
-    return function(*args)

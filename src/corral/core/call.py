@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from corral.core._torch import lazy_clone, write_count
 from corral.core.batch import Batch, Labels
 from corral.core.bound import Bound
 from corral.core.modes import evaluating
@@ -17,7 +18,7 @@ from corral.core.randomness import RandomState
 from corral.core.regularizer import Kind
 from corral.core.scoring import Score
 from corral.core.selectors import WeightSite
-from corral.core.trees import Tree, map_features
+from corral.core.trees import Tree, map_features, tensors
 from corral.core.view import View
 from corral.errors import CorralError
 
@@ -46,9 +47,14 @@ class Call:
 
     def begin(self, batch: Batch, unlabelled: Tree = None) -> tuple[Tree, dict[str, Tensor], Edits]:
         """Transform the batch and perturb the weights. Returns the arguments of the first pass."""
-        plan, self.original = self.plan, batch.x
+        plan, self.original, labels = self.plan, batch.x, batch.labels
         for bound in plan.parts[Kind.BATCH]:
             batch = bound.part.transform(batch, bound.strength, bound.noise(self.number))
+            if plan.criterion.reads_own_loss and not _same_tensors(batch.labels, labels):
+                raise CorralError(
+                    f"{bound.part!r} changes the labels, which a model's own loss cannot follow. Remove it, "
+                    f"or name a loss, such as loss='cross_entropy'."
+                )
         if plan.differentiates_inputs:
             batch = batch._replace(x=map_features(_tracked, batch.x))
         self.batch, self.unlabelled = batch, unlabelled
@@ -86,7 +92,7 @@ class Call:
     def read(self, output: Tree) -> None:
         """Take the first pass's output, and compute its data loss."""
         if self._copies:
-            self.plan.copies = any(copy._version != version for copy, version in self._copies)
+            self.plan.copies = any(write_count(copy) != version for copy, version in self._copies)
         self.output = output
         self._mark(Kind.TARGETS)
         self.task_losses = self._score(output, self.batch.labels)
@@ -176,6 +182,10 @@ def sum_of(values: Sequence[Tensor]) -> Tensor:
     return sum(values[1:], values[0])
 
 
+def _same_tensors(first: Tree, second: Tree) -> bool:
+    return list(map(id, tensors(first))) == list(map(id, tensors(second)))
+
+
 def _named(weights: Mapping[WeightSite, Tensor]) -> dict[str, Tensor]:
     return {site.name: site.without_members(values) for site, values in weights.items()}
 
@@ -195,6 +205,6 @@ def _record(
         return seen[-1]
     if torch.compiler.is_compiling():
         return seen[-1].clone()
-    copy = torch._lazy_clone(seen[-1])  # takes no memory until it is written to
-    copies.append((copy, copy._version))
+    copy = lazy_clone(seen[-1])
+    copies.append((copy, write_count(copy)))
     return copy

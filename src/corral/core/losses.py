@@ -1,12 +1,14 @@
-"""Data losses over the member axis, with gaps in the targets."""
+"""Data losses over the member axis, with missing values in the targets."""
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from corral.core.checks import DeferredCheck
 from corral.core.members import per_member
 from corral.core.precision import widen
 from corral.core.trees import Tree, map_tensors, select, tensors
@@ -18,7 +20,7 @@ _VECTOR_LENGTH = 16
 
 
 class Target(NamedTuple):
-    """Targets with their gaps filled in, and where they were present."""
+    """Targets with their missing values filled in, and where they were present."""
 
     values: Tensor
     present: Tensor
@@ -29,10 +31,10 @@ class Loss:
 
     def prepare(self, output: Tree, y: Tensor) -> Tree:
         """The prediction that ``score`` reads: work shared by all the targets of one output."""
-        return widen(main_tensor(output))
+        return widen(main_tensor(output, member_axis=True))
 
     def read(self, prediction: Tree, y: Tensor) -> Target:
-        """Check ``y`` against the prediction and find its gaps."""
+        """Check ``y`` against the prediction and find its missing values."""
         present = ~y.isnan()
         return Target(y.where(present, 0), present)
 
@@ -48,9 +50,14 @@ class Loss:
         """How far one prediction is from another: by default, the squared difference."""
         return (reference - prediction).square()
 
+    def check_output(self, output: Tree) -> None:
+        """Refuse an output that would train badly in silence. It may read values: it runs once."""
+
     def shortcut(self, output: Tensor, y: Tensor) -> Tensor | None:
-        """One network's mean loss from a single torch call, or ``None``. It must be NaN if ``y`` has gaps
-        that it does not skip."""
+        """One network's mean loss from a single torch call, or ``None``.
+
+        It must be NaN if ``y`` has missing values that it does not skip.
+        """
         return None
 
 
@@ -58,7 +65,7 @@ LossSpec: TypeAlias = str | Loss | Callable[..., Tensor]
 
 
 class SquaredError(Loss):
-    """``"mse"``: (output − y)², with no ½. Only NaN is a gap, since −100 is a fair value."""
+    """``"mse"``: (output − y)², with no ½. Only NaN is missing, since −100 is a fair value."""
 
     def read(self, prediction: Tensor, y: Tensor) -> Target:
         return super().read(prediction, _align(y, prediction, "mse").to(prediction.dtype))
@@ -104,10 +111,11 @@ class CrossEntropy(Loss):
         if class_axis not in (None, 1, -1):
             raise CorralError(f"class_axis must be 1, -1 or None, but got {class_axis!r}.")
         self.class_axis = class_axis
+        self._label_check = DeferredCheck()
 
     def prepare(self, output: Tree, y: Tensor | None) -> Tensor:
         """Log probabilities, with the classes on the last axis."""
-        logits = main_tensor(output)
+        logits = main_tensor(output, member_axis=True)
         if logits.ndim < 3 or logits.shape[2:] == (1,):
             raise CorralError(
                 f"cross_entropy needs a logit for each of two or more classes, but the output has shape "
@@ -125,23 +133,38 @@ class CrossEntropy(Loss):
             return Target(probabilities.where(present[..., None], 0).to(prediction.dtype), present)
         y = _align(y, prediction[..., 0], "cross_entropy")
         present = (y != IGNORED_LABEL) & ~y.isnan() if y.is_floating_point() else y.long() != IGNORED_LABEL
-        if y.is_floating_point() and y.is_cpu and (y.where(present, 0).frac() != 0).any():
-            raise CorralError(
-                "cross_entropy needs whole class labels, but got fractions. For soft labels give one "
-                "probability for each class; for numbers use loss='mse'."
-            )
-        return Target(y.long().where(present, 0), present)
+        y = y.where(present, 0)
+        labels = y.long()
+        if y.is_cpu and not y.is_floating_point():
+            return Target(labels, present)  # ``score`` finds one out of range at no cost
+        valid = (labels == y) & (labels >= 0) & (labels < prediction.shape[-1])
+        if self._label_check.failed(valid):
+            raise _bad_labels(y, prediction.shape[-1])
+        return Target(labels.where(valid, -1), present)
 
     def score(self, prediction: Tensor, target: Tensor) -> Tensor:
         if target.is_floating_point():
             return -(prediction * target).sum(-1)
+        if not target.is_cpu:
+            # An index out of range would end a CUDA process. Until it is reported, it makes the loss NaN.
+            picked = prediction.gather(-1, target.clamp_min(0)[..., None]).squeeze(-1)
+            return -picked.where(target >= 0, torch.nan)
         try:
             return -prediction.gather(-1, target[..., None]).squeeze(-1)
         except RuntimeError as error:
+            raise _bad_labels(target, prediction.shape[-1]) from error
+
+    def check_output(self, output: Tree) -> None:
+        values = main_tensor(output, member_axis=True).detach()
+        if values.is_meta or values.numel() == 0 or not values.is_floating_point() or values.amin() < 0:
+            return
+        sums = widen(values).sum(self._stacked_axis)
+        tolerance = max(1e-5, 2 * torch.finfo(values.dtype).eps)
+        if ((sums - 1).abs() < tolerance).all():
             raise CorralError(
-                f"Class labels must run from 0 to {prediction.shape[-1] - 1}, or be −100 for a gap, but they "
-                f"run from {int(target.min())} to {int(target.max())}. Renumber them or widen the last layer."
-            ) from error
+                "cross_entropy needs logits, but the model's outputs are probabilities that sum to 1, on "
+                "which it barely learns. Remove the model's last softmax, or make it a LogSoftmax."
+            )
 
     def score_uniform(self, prediction: Tensor, target: Tensor) -> Tensor:
         return prediction.sum(-1) / -prediction.shape[-1]  # unlike mean, its gradient is not a full tensor
@@ -186,10 +209,12 @@ class CallableLoss(Loss):
         self.function = function
 
     def prepare(self, output: Tree, y: Tensor) -> Tree:
+        if isinstance(self.function, nn.Module):
+            _follow(self.function, next(tensors(output)).device)
         return map_tensors(widen, output)
 
     def read(self, prediction: Tree, y: Tree) -> Target:
-        if not isinstance(y, Tensor):  # boxes, or none at all: the function alone knows their gaps
+        if not isinstance(y, Tensor):  # boxes, or none at all: only the function knows what is missing
             device = next(tensors(prediction)).device
             return Target(y, torch.ones(_batch_shape(prediction, y), dtype=torch.bool, device=device))
         if y.is_floating_point():
@@ -215,12 +240,13 @@ class CallableLoss(Loss):
         axis = self._class_axis(prediction, target)
         if axis is None:
             return None
-        classes = range(main_tensor(prediction).shape[axis])
+        classes = range(main_tensor(prediction, member_axis=True).shape[axis])
         labels = (target.masked_fill(target != IGNORED_LABEL, label) for label in classes)
         return torch.stack([self.score(prediction, label) for label in labels]).mean(0)
 
     def divergence(self, reference: Tree, prediction: Tree, y: Tree) -> Tensor:
-        axis, pair = self._class_axis(prediction, y), (main_tensor(reference), main_tensor(prediction))
+        axis = self._class_axis(prediction, y)
+        pair = main_tensor(reference, member_axis=True), main_tensor(prediction, member_axis=True)
         if axis is None:
             return super().divergence(*pair, y)
         return _kl(*(logits.log_softmax(axis).movedim(axis, -1) for logits in pair))
@@ -230,16 +256,50 @@ class CallableLoss(Loss):
         """Where the output has an axis more than integer targets do, that axis holds class logits."""
         if not isinstance(y, Tensor) or y.is_floating_point():
             return None
-        logits = main_tensor(prediction)
+        logits = main_tensor(prediction, member_axis=True)
         if logits.ndim != y.ndim + 1 or logits.shape[2:] == (1,):
             return None
         return -1 if logits.shape[2:-1] == y.shape[2:] else 2
 
 
-_NAMED_LOSSES = {
+class ModelLoss(CallableLoss):
+    """``"model"``: the mean loss that the model itself returns, when its inputs hold the labels."""
+
+    def __init__(self) -> None:
+        super().__init__(self._of_member)
+
+    def read(self, prediction: Tree, y: Tree) -> Target:
+        if isinstance(y, Tensor) and y.ndim > 1:
+            return Target(y, y.float() != IGNORED_LABEL)
+        first = next(tensors(prediction))
+        return Target(y, torch.ones(len(first), 1, dtype=torch.bool, device=first.device))
+
+    def score(self, prediction: Tree, target: Tree) -> Tensor:
+        """The mean in place of each label's own loss, so that batches count by their labels."""
+        members = len(next(tensors(prediction)))
+        losses = torch.stack([self.function(select(prediction, k)) for k in range(members)])
+        present = self.read(prediction, target).present
+        return per_member(losses, present).expand_as(present)
+
+    def score_uniform(self, prediction: Tree, target: Tensor) -> None:
+        return None
+
+    @staticmethod
+    def _of_member(output: Tree) -> Tensor:
+        loss = own_loss_of(output)
+        if loss is None:
+            raise CorralError(
+                "loss='model' needs a scalar 'loss' in the model's output, but there is none. Put the labels "
+                "in the batch and call objective(batch), or name another loss."
+            )
+        return loss
+
+
+_NAMED_LOSSES: dict[str, Callable[[], Loss]] = {
     "cross_entropy": CrossEntropy,
     "binary_cross_entropy": BinaryCrossEntropy,
     "mse": SquaredError,
+    "model": ModelLoss,
 }
 
 
@@ -255,19 +315,35 @@ def as_loss(loss: LossSpec) -> Loss:
 
 
 def require_labels(y: Tree) -> None:
-    """Refuse targets that are all gaps."""
+    """Refuse targets that are all missing."""
     targets = list(tensors(y))
-    if targets and all((each.isnan() | (each.double() == IGNORED_LABEL)).all() for each in targets):
+    if targets and all((each.isnan() | (each.float() == IGNORED_LABEL)).all() for each in targets):
         raise CorralError(
-            f"The data must hold a labelled example, but all its {len(targets[0]):,} targets are gaps. "
+            f"The data must hold a labelled example, but all its {len(targets[0]):,} targets are missing. "
             f"Label some, and pass the rest as unlabelled=."
         )
 
 
-def main_tensor(output: Tree) -> Tensor:
-    """The prediction in a model's output: itself, its ``"logits"``, or the first of a tuple."""
+def own_loss_of(output: Tree) -> Tensor | None:
+    """The scalar loss that one model returned: alone, as ``"loss"``, or first in a tuple."""
+    if isinstance(output, Mapping):
+        output = output.get("loss")
+    elif isinstance(output, tuple | list) and output:
+        output = output[0]
+    return output if isinstance(output, Tensor) and output.ndim == 0 else None
+
+
+def main_tensor(output: Tree, member_axis: bool = False) -> Tensor:
+    """The prediction in a model's output: itself, its ``"logits"``, or its first tensor that is no scalar.
+
+    Args:
+        member_axis: The output has the member axis, so a scalar such as the model's own loss is ``[K]``.
+    """
+    if isinstance(output, Tensor):
+        return output
     if isinstance(output, Mapping) and "logits" in output:
         return output["logits"]
+    output = _without_scalars(output, scalar_axes=int(member_axis))
     if isinstance(output, Mapping) and len(output) != 1:
         raise CorralError(
             f"One loss needs one output, but the model returned {list(output)}. "
@@ -278,19 +354,51 @@ def main_tensor(output: Tree) -> Tensor:
     raise CorralError(f"The model must return a tensor, or a tuple or dict of them, but got {output!r}.")
 
 
+def _without_scalars(output: Tree, scalar_axes: int) -> Tree:
+    def keep(item: Tree) -> bool:
+        return item is not None and not (isinstance(item, Tensor) and item.ndim <= scalar_axes)
+
+    if isinstance(output, Mapping):
+        return {key: item for key, item in output.items() if key != "loss" and keep(item)} or output
+    return list(filter(keep, output)) or output if isinstance(output, tuple | list) else output
+
+
+def _follow(module: nn.Module, device: torch.device) -> None:
+    """Keep a loss module's own tensors, such as class weights, on the model's device."""
+    if any(values.device != device for values in chain(module.parameters(), module.buffers())):
+        module.to(device)
+
+
+def _bad_labels(labels: Tensor, classes: int) -> CorralError:
+    if labels.is_floating_point() and (labels.frac() != 0).any():
+        return CorralError(
+            "cross_entropy needs whole class labels, but got fractions. For soft labels give one "
+            "probability for each class; for numbers use loss='mse'."
+        )
+    low, high = labels.min().item(), labels.max().item()
+    found = f"they run from {low:.0f} to {high:.0f}"
+    if low >= 0 and high < classes:
+        found = "a recent batch held another value"
+    return CorralError(
+        f"Class labels must be whole numbers from 0 to {classes - 1}, or −100 where missing, but {found}. "
+        f"Renumber them or widen the last layer."
+    )
+
+
 def _kl(reference: Tensor, prediction: Tensor) -> Tensor:
     """KL between log probabilities. A class that is masked out with −∞ adds nothing."""
     return (reference.exp() * (reference - prediction).nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)).sum(-1)
 
 
 def _batch_shape(prediction: Tree, y: Tree) -> torch.Size:
-    return next(tensors((y, prediction))).shape[:2]
+    found = list(tensors((y, prediction)))
+    return next((values for values in found if values.ndim > 1), found[0]).shape[:2]
 
 
 def _holds_classes(logits: Tensor, y: Tensor, axis: int) -> bool:
     if y.shape == logits.shape and y.is_floating_point():
         totals = y.sum(axis)
-        totals = totals[totals > 0]  # the rest are gaps
+        totals = totals[totals > 0]  # the rest are missing
         return bool(((totals - 1).abs() < 1e-2).all())
     return logits.select(axis, 0).shape == y.shape
 

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from corral.core._torch import BatchNorm, without_compile_wrapper
 from corral.core.members import Population
 from corral.core.trees import Tree, map_tensors
 from corral.errors import CorralError
@@ -28,7 +28,7 @@ class Network:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        plain = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+        plain = without_compile_wrapper(model)
         self.population = plain if isinstance(plain, Population) else None
         self.stacked = self.population is not None
         self.members = plain.size if isinstance(plain, Population) else 1
@@ -42,8 +42,8 @@ class Network:
         )
 
     @cached_property
-    def batch_norms(self) -> list[_BatchNorm]:
-        return [layer for layer in self.layers.modules() if isinstance(layer, _BatchNorm)]
+    def batch_norms(self) -> list[BatchNorm]:
+        return [layer for layer in self.layers.modules() if isinstance(layer, BatchNorm)]
 
     def first_parameter(self) -> Tensor:
         """A parameter to read the model's device and precision from, found without a search."""
@@ -121,7 +121,7 @@ def as_arguments(x: Tree, sole_argument: str | None) -> tuple[tuple[Tree, ...], 
 
 
 def _sole_argument(model: nn.Module) -> str | None:
-    parameters = list(inspect.signature(getattr(model, "_orig_mod", model).forward).parameters.values())
+    parameters = list(inspect.signature(without_compile_wrapper(model).forward).parameters.values())
     if len(parameters) == 1 and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
         return parameters[0].name
     return None

@@ -8,7 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from corral.core.backends import untraced
+from corral.core._torch import standard_gamma, untraced
 from corral.core.randomness import seeded_alone
 
 _SHARERS = 16  # the elements of a mask that share one threshold
@@ -79,7 +79,7 @@ class Noise:
         """``[K]``: the larger of λ and 1 − λ for λ ~ Beta(α, α), which is 1 where α is 0."""
         boosted = (concentration[:, None] + 1).expand(-1, 2)
         generators = self._generators(len(boosted))
-        gammas = [torch._standard_gamma(*pair) for pair in zip(boosted, generators, strict=True)]
+        gammas = [standard_gamma(*pair) for pair in zip(boosted, generators, strict=True)]
         # Gamma(α) is Gamma(α + 1) · U^(1/α); in logarithms a small α does not underflow.
         logs = torch.stack(gammas).log() + torch.log1p(-self.uniform(boosted.shape)) / concentration[:, None]
         return (logs[:, 0] - logs[:, 1]).abs().sigmoid().where(concentration > 0, 1.0)

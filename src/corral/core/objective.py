@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from corral.core import averaging
+from corral.core._torch import exclude_from_ddp, is_compiled, untraced
 from corral.core.attachment import Attachment, adopt, check_optimizer, unwrap
-from corral.core.backends import is_compiled, untraced
 from corral.core.batch import Batch, Labels
 from corral.core.call import Call, Result, sum_of
-from corral.core.losses import LossSpec
+from corral.core.dict_batches import count_labels, is_causal, own_loss, refuse_copying, split_batch
+from corral.core.losses import LossSpec, as_loss
 from corral.core.network import Network, check_model
 from corral.core.plan import Plan
 from corral.core.recipe import Recipe
@@ -25,6 +26,7 @@ from corral.core.trees import Tree, map_tensors
 from corral.errors import CorralError
 
 _CALLS_BEFORE_WARNING = 100
+_IN_BATCH: Any = ...  # the default of y, for which None is a fair value
 
 
 class Objective(nn.Module):
@@ -36,7 +38,8 @@ class Objective(nn.Module):
         model: Any module, or a ``Population``.
         recipe: A ``Recipe`` or a single regularizer.
         loss: ``"cross_entropy"``, ``"binary_cross_entropy"``, ``"mse"``, a callable that gives one
-            loss per example, or a dict of these for several tasks.
+            loss per example, or a dict of these for several tasks. ``"model"`` is the loss that the model
+            returns. The default is the model's own loss for ``objective(batch)``, else cross-entropy.
         seed: Gives the recipe's noise streams of its own: one seed, or one for each member.
             By default it draws from torch's default generator.
 
@@ -61,14 +64,17 @@ class Objective(nn.Module):
         self,
         model: nn.Module,
         recipe: Recipe | Regularizer | None = None,
-        loss: LossSpec | Mapping[str, LossSpec] = "cross_entropy",
+        loss: LossSpec | Mapping[str, LossSpec] | None = None,
         *,
         seed: int | Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         check_model(model)
         self.model = model
-        self.criterion = Criterion(loss)
+        self.criterion = Criterion("cross_entropy" if loss is None else loss)
+        self._awaits_loss = loss is None
+        self._causal = is_causal(model)
+        self._output_checked = False
         self._network = Network(model)
         self._seeds = _member_seeds(seed, self._network.members)
         self._attachments: list[Attachment] = []
@@ -86,7 +92,7 @@ class Objective(nn.Module):
         for bound in plan.parts[Kind.AVERAGE]:
             average = averaging.RunningMean(network, of_buffers=bound.part.buffers == "average")
             # Every rank computes the same mean, so DDP need not broadcast it at each call.
-            self._ddp_params_and_buffers_to_ignore = [name for name, _ in average.named_buffers("average")]
+            exclude_from_ddp(self, (name for name, _ in average.named_buffers("average")))
         self.average = average
         self._stepper = Stepper(plan, average)
         self._followers = [self.state, average]
@@ -96,18 +102,45 @@ class Objective(nn.Module):
         )
         self._warn_if_compiled(is_compiled(self.model))
 
-    def forward(self, x: Tree, y: Tree, *, unlabelled: Tree = None, weight: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tree,
+        y: Tree = _IN_BATCH,
+        *,
+        unlabelled: Tree = None,
+        weight: Tensor | None = None,
+        num_items_in_batch: Tensor | float | None = None,
+    ) -> Tensor:
         """The scalar to differentiate. For a population it is the sum over members.
 
         Args:
-            x: A tensor, a tuple or a dict.
-            y: The targets. NaN marks a gap, and so does −100 among class labels.
+            x: A tensor, a tuple or a dict. Without ``y``, a dict that holds ``"labels"``, which are read
+                as the model reads them: a causal language model's are shifted.
+            y: The targets, scored as they are. NaN marks a missing one, as does −100 among class labels.
             unlabelled: Inputs without targets, for the terms that can learn from them.
             weight: One weight for each example.
+            num_items_in_batch: Under gradient accumulation, the number of labels in all of the step's
+                batches. The result is multiplied by this batch's share of them, so do not divide it.
         """
-        if torch.compiler.is_compiling():
-            return self._traced(x, y, unlabelled, weight)
-        return self._eager(x, y, unlabelled, weight)
+        compiling = torch.compiler.is_compiling()
+        x, y = untraced(self._read_batch, x, y, weight) if compiling else self._read_batch(x, y, weight)
+        loss = (self._traced if compiling else self._eager)(x, y, unlabelled, weight)
+        if num_items_in_batch is None:
+            return loss
+        total = torch.as_tensor(num_items_in_batch).to(loss)
+        return loss * (count_labels(y, weight).to(loss) / total.where(total > 0, 1)).reshape(())
+
+    def _read_batch(self, x: Tree, y: Tree, weight: Tensor | None) -> tuple[Tree, Tree]:
+        if y is _IN_BATCH:
+            if self._awaits_loss:
+                self.criterion.tasks[""] = as_loss(own_loss(self.model, x))
+                self._awaits_loss = False
+            x, y = split_batch(self.model, x)
+        elif self._causal and isinstance(y, Tensor) and (y.is_cpu or not self._output_checked):
+            refuse_copying(x, y)
+        if weight is not None:
+            self.criterion.check_weight(weight)
+        return x, y
 
     def _eager(self, x: Tree, y: Tree, unlabelled: Tree, weight: Tensor | None) -> Tensor:
         call, first = self._begin(x, y, unlabelled, weight)
@@ -134,6 +167,7 @@ class Objective(nn.Module):
     def _begin(self, x: Tree, y: Tree, unlabelled: Tree, weight: Tensor | None) -> tuple[Call | None, Any]:
         self._last.result = None  # frees the last output before the next is made
         if not self._network.model.training:
+            self._stepper.saw_eval_call |= torch.is_grad_enabled()
             return None, None
         plan, stepper = self.plan, self._stepper
         if unlabelled is not None and not plan.reads_unlabelled:
@@ -167,16 +201,20 @@ class Objective(nn.Module):
     def _finish(self, call: Call, output: Tree) -> Tensor:
         result = call.finish(output)
         self._last.keep(result, has_members=True)
+        self._check_first_output(output)
         return result.total.sum()
+
+    def _check_first_output(self, output: Tree) -> None:
+        if not self._output_checked and self.model.training:
+            self.criterion.check_output(output)
+            self._output_checked = True
 
     def _finish_plain(self, output: Tree, y: Tree, weight: Tensor | None) -> Tensor:
         """Score an output of the bare model."""
         network = self._network
-        if (
-            not network.stacked
-            and weight is None
-            and (loss := self.criterion.shortcut(output, y)) is not None
-        ):
+        quick = self._output_checked or not network.model.training
+        quick = quick and not network.stacked and weight is None
+        if quick and (loss := self.criterion.shortcut(output, y)) is not None:
             kept = loss.detach().clone()  # the caller may divide the loss in place
             self._last.result = Result(kept, map_tensors(Tensor.detach, output), kept, {}, {})
             self._last.has_members = False
@@ -185,6 +223,7 @@ class Objective(nn.Module):
         task_losses = self.criterion(output, [Labels(y, weight)])
         loss = sum_of(list(task_losses.values()))
         self._last.keep(Result(loss, output, loss, task_losses, {}), has_members=True)
+        self._check_first_output(output)
         return loss.sum()
 
     def _read(self, field: str) -> Any:
@@ -218,17 +257,24 @@ class Objective(nn.Module):
 
         Parameters of the recipe's own that no attached optimizer holds are added to this one.
         """
-        optimizer = unwrap(optimizer)
-        if any(attachment.optimizer is optimizer for attachment in self._attachments):
-            return
-        check_optimizer(optimizer, self, self.plan.bound)
-        adopt(optimizer, self.state.parameters(), self._attachments)
-        self._attachments.append(Attachment(optimizer, self.plan.bound, self.before_step, self.after_step))
+        for inner in unwrap(optimizer):
+            if all(attachment.optimizer is not inner for attachment in self._attachments):
+                check_optimizer(inner, self, self.plan.bound)
+                adopt(inner, self.state.parameters(), self._attachments)
+                self._attachments.append(
+                    Attachment(inner, self.plan.bound, self.before_step, self.after_step)
+                )
 
     def before_step(self, source: StepSource) -> None:
         """The updates that precede a step. ``attach`` arranges this call and the next."""
         if id(source) in self._stepper.stepped:
             self._stepper.end_step()
+        if self._stepper.saw_eval_call and not self._stepper.calls_since_step:
+            raise CorralError(
+                "A step must follow a call in training mode, but the model was in eval mode, where the "
+                "recipe does nothing. Call model.train() first: from_pretrained, corral.train and "
+                "found.model leave a model in eval mode. Single layers may then be put back with eval()."
+            )
         if self.plan.bound:
             self._refresh()
             self._stepper.before(source)

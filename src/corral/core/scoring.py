@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from corral.core.batch import Labels
-from corral.core.losses import CallableLoss, Loss, LossSpec, Target, as_loss, main_tensor
+from corral.core.checks import DeferredCheck
+from corral.core.losses import CallableLoss, Loss, LossSpec, ModelLoss, Target, as_loss, main_tensor
 from corral.core.members import member_sum, per_member
 from corral.core.precision import widen
 from corral.core.trees import Tree
@@ -37,17 +38,38 @@ class Criterion:
         self.tasks = {task: as_loss(spec) for task, spec in specs.items()}
         if not self.tasks:
             raise CorralError("A dict of losses needs at least one task, but it is empty.")
+        self._weight_check = DeferredCheck()
+
+    @property
+    def reads_own_loss(self) -> bool:
+        """Whether the model computes the loss, from labels among its inputs."""
+        return isinstance(self.tasks.get(""), ModelLoss)
+
+    def check_output(self, output: Tree) -> None:
+        """Refuse an output that would train badly in silence."""
+        for task, loss in self.tasks.items():
+            loss.check_output(self.output_of(output, task))
+
+    def check_weight(self, weight: object) -> None:
+        """Refuse what cannot be examples' weights, such as targets that came third in a data set."""
+        if self.reads_own_loss:
+            raise CorralError("A model's own loss cannot weight examples. Name a loss, or leave weight out.")
+        if not isinstance(weight, Tensor):
+            raise CorralError(f"weight must be a tensor, but got {type(weight).__name__}.")
+        if self._weight_check.failed((weight >= 0) & weight.isfinite()):
+            raise CorralError(
+                "weight must be finite and not negative, but some of it is not. A third tensor in the data "
+                "is read as the weights; for a model with two inputs, give ((a, b), y)."
+            )
 
     def shortcut(self, output: Tree, y: Tree) -> Tensor | None:
         """One network's unweighted loss by the quickest route, or ``None`` if there is none."""
-        # Finding out whether it met a gap reads a value, which would stall any other device.
+        # Finding out whether it met a missing value reads a value, which would stall any other device.
         if "" not in self.tasks or not isinstance(y, Tensor) or not y.is_cpu:
             return None
         if isinstance(self.tasks[""], CallableLoss):
             return None
-        loss = self.tasks[""].shortcut(
-            widen(output if isinstance(output, Tensor) else main_tensor(output)), y
-        )
+        loss = self.tasks[""].shortcut(widen(main_tensor(output)), y)
         return None if loss is None or math.isnan(loss.item()) else loss
 
     def __call__(
@@ -89,7 +111,7 @@ class Criterion:
         return totals
 
     def counts(self, output: Tree, labels: Sequence[Labels]) -> dict[str, Tensor]:
-        """The weight of each of a task's losses, which is 0 at a gap."""
+        """The weight of each of a task's losses, which is 0 where the target is missing."""
         counts: dict[str, Tensor] = {}
         for task, losses, counted in self._scores(output, labels, None):
             counts[task] = (torch.ones_like(losses) if counted is None else counted) + counts.get(task, 0)
@@ -102,7 +124,7 @@ class Criterion:
 
     def predictions(self, output: Tree) -> list[Tensor]:
         """Each task's raw output."""
-        return [main_tensor(self.output_of(output, task)) for task in self.tasks]
+        return [main_tensor(self.output_of(output, task), member_axis=True) for task in self.tasks]
 
     def _scores(
         self, output: Tree, labels: Sequence[Labels], rescore: Rescore | None
@@ -149,7 +171,7 @@ def _target(y: Tree, task: str, loss: Loss) -> Tree:
 
 
 def _counted(target: Target, losses: Tensor) -> Tensor:
-    """1 where a loss counts and 0 at a gap, in the shape of the losses."""
+    """1 where a loss counts and 0 where its target is missing, in the shape of the losses."""
     present = target.present
     if present.shape != losses.shape:
         # A loss per example covers all of its targets: it can skip padding, but not a filled-in NaN.

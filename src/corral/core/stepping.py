@@ -23,6 +23,7 @@ class Stepper:
         self.plan, self.average = plan, average
         self.steps = self.calls = self.calls_since_step = 0
         self.stepped: list[int] = []
+        self.saw_eval_call = False  # one with gradients, since the last step
         updates = plan.parts[Kind.UPDATE]
         self._early = [bound for bound in updates if bound.part.before_step]
         self._late = [bound for bound in updates if not bound.part.before_step]
@@ -42,6 +43,7 @@ class Stepper:
         if self._idle:
             self._idle = [b for b in self._idle if not any(source.moves(s.parameter) for s in b.weight_sites)]
         self.stepped.append(id(source))
+        self.saw_eval_call = False
         if len(self.stepped) >= optimizers:
             self.end_step()
 

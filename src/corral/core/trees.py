@@ -44,10 +44,14 @@ def stack(trees: Sequence[Tree]) -> Tree:
 
 
 def map_features(function: Callable[[Tensor], Tensor], x: Tree) -> Tree:
-    """``map_tensors`` over a model's inputs, passing over dict entries with "mask" in their name."""
+    """``map_tensors`` over a model's inputs, passing over a dict's labels and masks."""
     if isinstance(x, Mapping):
-        return {key: item if "mask" in str(key) else map_features(function, item) for key, item in x.items()}
+        return {key: map_features(function, item) if _is_feature(key) else item for key, item in x.items()}
     return map_tensors(function, x)
+
+
+def _is_feature(key: object) -> bool:
+    return key not in ("labels", "shift_labels") and "mask" not in str(key)
 
 
 def features(x: Tree) -> list[Tensor]:

@@ -140,7 +140,7 @@ class View:
         """``[K]``: mean KL(reference ‖ output) for classes, or squared distance for numbers.
 
         Args:
-            unlabelled: Take the ``unlabelled_mean``, to which the batch's gaps do not apply.
+            unlabelled: Take the ``unlabelled_mean``, to which the batch's missing labels do not apply.
         """
         means = []
         for task, loss in self.criterion.tasks.items():
@@ -199,6 +199,7 @@ class View:
             create_graph=create_graph,
             materialize_grads=True,
         )
+        found = tuple(each.to_dense() for each in found)  # an embedding's may be sparse
         if not scaled:
             return list(found)
         return [(each.float() / _FLOAT16_SCALE).where(each.isfinite(), torch.nan) for each in found]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from corral.core import Objective, per_member
+from corral.core._torch import adam_directions, add_products
 from corral.core.steps import adam_step_size
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -92,23 +93,17 @@ class MemberOptimizer:
             [state[parameter] for parameter in parameters]
             for state in (self._directions, self._first, self._second)
         )
-        # The fused kernel takes one rate. At a rate and a decay of 1, it leaves the bare direction.
-        torch._fused_adamw_(
+        # torch's fused kernel takes one rate, so each member's is applied to the directions afterwards.
+        adam_directions(
             _in_memory_order(directions),
             _in_memory_order(_gradients(parameters)),
             _in_memory_order(firsts),
             _in_memory_order(seconds),
-            [],
-            [self._count.fill_(self.steps)] * len(parameters),
-            lr=1.0,
-            beta1=self.betas[0],
-            beta2=self.betas[1],
-            weight_decay=1.0,
-            eps=self.epsilon,
-            amsgrad=False,
-            maximize=False,
+            self._count.fill_(self.steps),
+            self.betas,
+            self.epsilon,
         )
-        torch._foreach_addcmul_(parameters, directions, list(map(self.learning_rate, parameters)))
+        add_products(parameters, directions, list(map(self.learning_rate, parameters)))
 
     def _muon(self, parameter: Tensor) -> None:
         (gradient,) = _gradients([parameter])
