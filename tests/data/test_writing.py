@@ -2,7 +2,9 @@ import csv
 import random
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,6 +98,14 @@ def test_an_unwritable_path_fails_early_and_a_check_leaves_nothing(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(CorralError, match="Cannot write"):
         check_writable(tmp_path / "file" / "model")
+
+
+def test_saving_uses_nothing_that_fails_on_windows(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "is_mount", None)  # raises there before Python 3.12
+    monkeypatch.setattr(tempfile, "TemporaryFile", None)  # hangs there in a protected folder
+    with replacing_folder(tmp_path / "model", anything) as folder:
+        (folder / "file").touch()
+    assert (tmp_path / "model" / "file").exists()
 
 
 def test_text_cannot_become_a_formula_and_numbers_stay_numbers(tmp_path):

@@ -86,12 +86,13 @@ def test_a_missing_folder_or_file_is_refused(folder):
         corral.load(folder)
 
 
-def test_saving_replaces_an_earlier_model_and_nothing_else(estimator, folder):
+@pytest.mark.parametrize("name", ["notes.txt", "report.html"])
+def test_saving_replaces_an_earlier_model_and_nothing_else(estimator, folder, name):
     estimator.save(folder)
-    (folder / "notes.txt").write_text("mine")
+    (folder / name).write_text("mine")
     with pytest.raises(corral.CorralError, match="only what it wrote"):
         estimator.save(folder)
-    assert (folder / "notes.txt").read_text() == "mine"
+    assert (folder / name).read_text() == "mine"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
+import os
 import shutil
+import sys
 import tracemalloc
 from types import SimpleNamespace
 
@@ -113,3 +115,39 @@ def test_an_image_past_the_limit_is_named(tmp_path, monkeypatch):
 def test_what_is_not_images_is_refused(X):
     with pytest.raises(corral.CorralError):
         PixelFormat.fit(as_images(X))
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int32])
+def test_a_signed_tiff_keeps_its_order(tmp_path, dtype):
+    ramp = np.array([-1000, -500, -1, 0, 1, 500, 1000, np.iinfo(dtype).max // 2], dtype)
+    Image.fromarray(np.tile(ramp, (8, 1))).save(tmp_path / "scan.tif")
+    np.testing.assert_allclose(PixelFormat(8, 8, 1).read([tmp_path / "scan.tif"])[0, 0, :, 0], ramp / 65535)
+
+
+BYTES = np.random.default_rng(0).integers(256, size=(20, 8, 8, 1), dtype=np.uint8)
+SCALES = [BYTES, BYTES / 255, BYTES.astype(np.float32), BYTES.astype(np.uint16) * 257]
+
+
+@pytest.mark.parametrize("training", SCALES)
+def test_images_on_another_usual_scale_are_read_as_in_training(training):
+    form = PixelFormat.fit(training)
+    for new in [*SCALES, BYTES * 257.0]:
+        np.testing.assert_allclose(form.read_all(new), form.read_all(training), atol=0.01)
+        np.testing.assert_allclose(form.read_all([new[0]]), form.read_all(training[:1]), atol=0.01)
+    assert np.ptp(form.read_all(0 * training)) == 0
+
+
+def test_images_on_an_unknown_scale_are_refused():
+    signed = BYTES / 127.5 - 1
+    for training, new in [(BYTES, signed), (signed, BYTES), (BYTES, BYTES.astype(np.int32) * 257)]:
+        with pytest.raises(corral.CorralError, match="scale of training"):
+            PixelFormat.fit(training).read_all(new)
+    with pytest.warns(corral.CorralWarning, match="scale of training"):
+        PixelFormat.fit(BYTES).read_all(BYTES.astype(np.uint16))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take only Unicode names")
+def test_names_that_are_not_utf_8_become_text(tmp_path):
+    make_files(tmp_path, os.fsdecode(b"caf\xe9/\xff.png"), "tea/a.png")
+    images = read_labelled(tmp_path)
+    assert (images.names[0], images.labels[0]) == (r"caf\xe9/\xff.png", r"caf\xe9")

@@ -6,7 +6,6 @@ import os
 import secrets
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,17 +27,16 @@ def check_writable(path: PathLike) -> None:
         target = _resolve(path)
         if target.exists() and not os.access(target, os.W_OK):
             raise PermissionError(errno.EACCES, "It is read-only")
-        with tempfile.TemporaryFile(
-            dir=next(folder for folder in target.parents if folder.exists())
-        ) as probe:
-            probe.write(b"\0")
+        # Not `tempfile`, which on Windows tries one name after another in a protected folder.
+        with _draft_beside(next(each for each in (target, *target.parents) if each.parent.exists())) as probe:
+            probe.write_bytes(b"\0")
 
 
 def check_folder(path: PathLike, is_ours: Callable[[Path], bool]) -> None:
     """Refuse a path that `replacing_folder` would refuse: all but a new one, an empty folder, or ours."""
     with _writing_errors(path):
         target = _resolve(path)
-        if Path.cwd().is_relative_to(target) or target.is_mount():
+        if Path.cwd().is_relative_to(target) or os.path.ismount(target):
             raise CorralError(
                 f"The output folder is replaced whole, so it cannot be the working folder or a mount point, "
                 f"as {str(path)!r} is. Name a folder inside it."
@@ -54,7 +52,7 @@ def check_folder(path: PathLike, is_ours: Callable[[Path], bool]) -> None:
 @contextmanager
 def replacing_file(path: PathLike) -> Iterator[Path]:
     """Yield a path to write. If the block ends without an error, that file takes the place of `path`."""
-    with _writing_errors(path), _draft_beside(_resolve(path)) as (draft, target):
+    with _writing_errors(path), _draft_beside(target := _resolve(path)) as draft:
         if target.exists() and not target.is_file():
             raise CorralError(f"The output must be a file, but {str(path)!r} is not. Choose another path.")
         draft.touch()
@@ -71,7 +69,7 @@ def replacing_folder(path: PathLike, is_ours: Callable[[Path], bool]) -> Iterato
     `is_ours(folder)` says whether everything in an existing folder may be deleted.
     """
     check_folder(path, is_ours)
-    with _writing_errors(path), _draft_beside(_resolve(path)) as (draft, target):
+    with _writing_errors(path), _draft_beside(target := _resolve(path)) as draft:
         draft.mkdir()
         _copy_mode(target, draft)
         yield draft
@@ -85,9 +83,10 @@ def replacing_folder(path: PathLike, is_ours: Callable[[Path], bool]) -> Iterato
 
 
 @contextmanager
-def _draft_beside(target: Path) -> Iterator[tuple[Path, Path]]:
+def _draft_beside(target: Path) -> Iterator[Path]:
     """A hidden path on the target's file system, removed afterwards along with drafts that kills left."""
-    target.parent.mkdir(parents=True, exist_ok=True)
+    if not target.parent.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{target.name[:40]}.corral-draft-"
     for old in target.parent.glob(escape(prefix) + "?" * 8):
         with suppress(FileNotFoundError):
@@ -95,7 +94,7 @@ def _draft_beside(target: Path) -> Iterator[tuple[Path, Path]]:
                 _remove(old)
     draft = target.with_name(prefix + secrets.token_hex(4))
     try:
-        yield draft, target
+        yield draft
         _flush(target.parent)
     finally:
         _remove(draft)

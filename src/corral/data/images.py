@@ -11,7 +11,7 @@ import numpy as np
 
 from corral.data.atomic import PathLike
 from corral.data.limits import check_memory
-from corral.errors import CorralError
+from corral.errors import CorralError, CorralWarning
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 
@@ -60,9 +60,8 @@ def read_labelled(path: PathLike) -> ImageSet:
             f"with images in {str(path)!r} are {classes}. Give the one that holds the class folders."
         )
     if loose := len(everything) - len(files):
-        warnings.warn(
-            f"{loose:,} image(s) in {str(path)!r} are in no class folder, and are left out.", stacklevel=2
-        )
+        message = f"{loose:,} image(s) in {str(path)!r} are in no class folder, and are left out."
+        warnings.warn(message, CorralWarning, stacklevel=2)
     return _from_files(path, files)
 
 
@@ -108,9 +107,8 @@ def _image_files(folder: Path) -> list[Path]:
         files += [Path(parent, name) for name in names if _is_image(name)]
         unread += [name for name in names if name.lower().endswith(_UNREAD_SUFFIXES)]
     if unread:
-        warnings.warn(
-            f"{len(unread):,} file(s) such as {unread[0]!r} are left out. Convert them to PNG.", stacklevel=3
-        )
+        message = f"{len(unread):,} file(s) such as {unread[0]!r} are left out. Convert them to PNG."
+        warnings.warn(message, CorralWarning, stacklevel=3)
     if not files:
         raise CorralError(
             f"Images are files that end in {', '.join(SUFFIXES)}, but {str(folder)!r} holds none."
@@ -119,10 +117,12 @@ def _image_files(folder: Path) -> list[Path]:
 
 
 def _from_files(folder: Path, files: list[Path]) -> ImageSet:
-    within = [file.relative_to(folder) for file in files]
-    labelled = all(len(name.parts) > 1 for name in within)
-    labels = np.array([name.parts[0] for name in within], object) if labelled else None
-    return ImageSet(files, labels, [name.as_posix() for name in within])
+    paths = (os.fsencode(file.relative_to(folder).as_posix()) for file in files)
+    names = [path.decode(errors="backslashreplace") for path in paths]  # a name need not be UTF-8
+    labelled = all("/" in name for name in names)
+    return ImageSet(
+        files, np.array([name.split("/")[0] for name in names], object) if labelled else None, names
+    )
 
 
 def _array_names(path: Path) -> list[str]:

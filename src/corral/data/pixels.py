@@ -10,18 +10,21 @@ from typing import Any
 import numpy as np
 
 from corral.data.cache import collect
-from corral.errors import CorralError
+from corral.errors import CorralError, CorralWarning
 
 MAX_PIXELS = 120_000_000
 """In one image."""
-LONGEST_SIDE, SHORTEST_SIDE = 64, 8
+LONGEST_SIDE = 64
+SHORTEST_SIDE = 8
 """Of what a network sees. Other sizes are scaled."""
 
 Images = Sequence[Any] | np.ndarray
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_SAMPLE, _AT_ONCE = 256, 256
+_SAMPLE = 256
+_AT_ONCE = 256
+_OTHER_SCALE = 16  # brighter or darker by this factor is nearer to 255 times than to the same
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class PixelFormat:
     Attributes:
         float_white: The value of white in arrays of floats, if training had any: 1 or 255.
         mean, deviation: Of pixels from 0 to 1.
+        negative_fraction: Of the training pixels, where the model records it.
     """
 
     height: int
@@ -39,25 +43,24 @@ class PixelFormat:
     float_white: float | None = None
     mean: float = 0.0
     deviation: float = 1.0
+    negative_fraction: float | None = None
 
     @classmethod
     def fit(cls, images: Images) -> "PixelFormat":
         """The typical proportions of a sample, in colour if any of it has colour."""
-        picks = np.unique(np.linspace(0, len(images) - 1, _SAMPLE).astype(int))
-        sample = [images[index] for index in picks.tolist()]
+        sample = _sample(images)
         height, width = np.median([_size(image) for image in sample], 0)
         shrink = min(LONGEST_SIDE / max(height, width), 1)
         height, width = (max(round(side * shrink), SHORTEST_SIDE) for side in (height, width))
         coloured = cls(height, width, 3, _float_white(sample))
         pixels = coloured.read(sample)
         channels = 3 if np.ptp(pixels, axis=3).max() > 0.02 else 1
-        return replace(
-            coloured, channels=channels, mean=float(pixels.mean()), deviation=float(pixels.std()) or 1.0
-        )
+        statistics = float(pixels.mean()), float(pixels.std()) or 1.0, float((pixels < 0).mean())
+        return cls(height, width, channels, coloured.float_white, *statistics)
 
     def batches(self, images: Images) -> Iterator[np.ndarray]:
         """Standardised float32 ``[rows, height, width, channels]``, a few images at a time."""
-        known = self if self.float_white else replace(self, float_white=_float_white(images))
+        known = self._matching(images)
         for start in range(0, len(images), _AT_ONCE):
             yield (known.read(images[start : start + _AT_ONCE]) - self.mean) / self.deviation
 
@@ -80,10 +83,42 @@ class PixelFormat:
             return self._in_channels(self._scaled(images.reshape(*images.shape[:3], -1)))
         return np.stack([self._in_channels(self._resized(image)) for image in images])
 
+    def _matching(self, images: Images) -> "PixelFormat":
+        """This format, with the value of white at which the images are about as bright as in training."""
+        own = replace(self, float_white=self.float_white or _float_white(images))
+        sample, was_signed = _sample(images), (self.negative_fraction or 0) > 0.25
+        if not was_signed and all(getattr(image, "dtype", np.uint8) == np.uint8 for image in sample):
+            return own  # files and bytes say what white is
+
+        def brightness(pixels: np.ndarray) -> float:
+            return float(
+                np.sqrt(np.mean(np.square(pixels, dtype=float))) / np.hypot(self.mean, self.deviation)
+            )
+
+        pixels = own.read(sample)
+        ratio, negative = brightness(pixels), (pixels < 0).mean()
+        other_sign = (negative > 0.25 and self.negative_fraction == 0) or (
+            negative == 0 and was_signed and len(sample) >= 16
+        )
+        if not other_sign and (ratio == 0 or 1 / _OTHER_SCALE < ratio < _OTHER_SCALE):
+            return own
+        for white in () if other_sign else (1.0, 255.0, 65535.0):
+            if 1 / 4 < brightness((rescaled := replace(self, float_white=white)).read(sample)) < 4:
+                return rescaled
+        message = (
+            f"Images must be on the scale of training, where pixels had a mean of {self.mean:.3g} and a "
+            f"deviation of {self.deviation:.3g} times white, but these have {pixels.mean():.3g} and "
+            f"{pixels.std():.3g}. Convert and normalise them as the training images were."
+        )
+        if other_sign or ratio > 1:
+            raise CorralError(message)
+        warnings.warn(message, CorralWarning, stacklevel=4)  # they may really be that dark
+        return own
+
     def _resized(self, image: Any) -> np.ndarray:
         from PIL import Image
 
-        size = self.width, self.height
+        size, bilinear, white = (self.width, self.height), Image.Resampling.BILINEAR, None
         if not isinstance(image, np.ndarray):
             with _opened(image, at_least=2 * max(size)) as picture:
                 if not picture.mode.startswith(("I", "F")):
@@ -91,23 +126,16 @@ class PixelFormat:
                         picture = Image.alpha_composite(
                             Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
                         )
-                    return (
-                        np.asarray(picture.convert("RGB").resize(size, Image.Resampling.BILINEAR), np.float32)
-                        / 255
-                    )
-                image = np.asarray(picture, np.float32 if picture.mode == "F" else np.uint16)
-        planes = np.moveaxis(self._scaled(_with_channels(image[None])[0]), -1, 0)
-        return np.stack(
-            [np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR)) for plane in planes],
-            -1,
-        )
+                    return np.asarray(picture.convert("RGB").resize(size, bilinear), np.float32) / 255
+                image, white = np.asarray(picture), None if picture.mode == "F" else 65535
+        planes = np.moveaxis(self._scaled(_with_channels(image[None])[0], white), -1, 0)
+        return np.stack([np.asarray(Image.fromarray(plane).resize(size, bilinear)) for plane in planes], -1)
 
-    def _scaled(self, values: np.ndarray) -> np.ndarray:
+    def _scaled(self, values: np.ndarray, white: float | None = None) -> np.ndarray:
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             raise CorralError("Pixels must be finite, but an image holds NaN or infinity. Fill those in.")
-        white = {"f": self.float_white or 1, "b": 1}.get(
-            values.dtype.kind, 65535 if values.dtype == np.uint16 else 255
-        )
+        by_type = 65535 if values.dtype == np.uint16 else 255
+        white = white or {"f": self.float_white or 1, "b": 1}.get(values.dtype.kind, by_type)
         return values.astype(np.float32) / np.float32(white)
 
     def _in_channels(self, pixels: np.ndarray) -> np.ndarray:
@@ -150,6 +178,11 @@ def _with_channels(images: np.ndarray) -> np.ndarray:
             f"before, but got {images.dtype} of shape {list(images.shape[1:])}. Reshape flat rows."
         )
     return images
+
+
+def _sample(images: Images) -> Images:
+    picks = np.unique(np.linspace(0, len(images) - 1, _SAMPLE).astype(int))
+    return images[picks] if isinstance(images, np.ndarray) else [images[index] for index in picks.tolist()]
 
 
 def _float_white(images: Images) -> float | None:

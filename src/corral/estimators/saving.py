@@ -2,22 +2,22 @@
 
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from corral.data.atomic import check_folder, replacing_folder
+from corral.data.atomic import PathLike, check_folder, replacing_folder
 from corral.errors import CorralError
+from corral.report import page
 
 FORMAT = 1
-SETTINGS_FILE, WEIGHTS_FILE, REPORT_FILE = "model.json", "weights.safetensors", "report.html"
+SETTINGS_FILE = "model.json"
+WEIGHTS_FILE = "weights.safetensors"
+REPORT_FILE = "report.html"
 
 _OUR_FILES = {SETTINGS_FILE, WEIGHTS_FILE, REPORT_FILE, ".DS_Store", "Thumbs.db"}
 _MARK = "corral_format"
-
-PathLike = str | os.PathLike[str]
 
 
 class Saved(NamedTuple):
@@ -84,6 +84,10 @@ def _digest(content: dict[str, Any], weights: bytes) -> str:
 
 
 def _is_saved_model(folder: Path) -> bool:
+    try:
+        page.check_destination(folder / REPORT_FILE)
+    except CorralError:  # a page of the user's own
+        return False
     settings = folder / SETTINGS_FILE
     only_ours = all(entry.name in _OUR_FILES and entry.is_file() for entry in folder.iterdir())
     return only_ours and settings.is_file() and f'"{_MARK}"'.encode() in settings.read_bytes()
