@@ -1,8 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.metrics import roc_auc_score
 from torch import nn
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 import corral
 
@@ -10,6 +11,7 @@ FORMS = {
     "tensors": lambda x, y: (x, y),
     "dataset": lambda x, y: Subset(TensorDataset(x, y), range(len(x))),
     "loader": lambda x, y: DataLoader(TensorDataset(x, y), 16, shuffle=True),
+    "loader over a list": lambda x, y: DataLoader(list(zip(x, y, strict=True)), 16, shuffle=True),
 }
 
 
@@ -77,6 +79,44 @@ def test_a_seed_gives_one_result_and_leaves_the_global_state_alone():
     assert not torch.equal(weights(1), weights(2))
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_refit_never_trains_on_rows_that_the_samplers_leave_out(weighted):
+    (x, y), seen = noisy(12, 0), set()
+    x[:, 0] = torch.arange(12)
+    model = nn.Linear(8, 2)
+    model.register_forward_pre_hook(lambda layer, args: seen.update(args[0][:, 0].tolist()))
+    sampler = WeightedRandomSampler([1] * 6 + [0] * 6, 6) if weighted else SubsetRandomSampler(range(6))
+    data, valid = (DataLoader(TensorDataset(x, y), 4, sampler=each) for each in (sampler, [6, 7, 8]))
+    corral.train(model, data, valid=valid, refit="epochs", epochs=4)
+    assert seen == set(range(9))
+
+
+def test_a_metric_chooses_the_epoch_and_a_callback_sees_the_model_that_was_scored():
+    model, (x, y), calls = network(), noisy(50, 1), []
+
+    def callback(figures):
+        calls.append(figures)
+        assert figures["valid_roc_auc"] == pytest.approx(roc_auc_score(y, model(x).diff().detach()))
+
+    options = {"recipe": corral.EMA(0.5), "lr": 0.02, "batch_size": 16, "patience": 3}
+    run = corral.train(model, noisy(64, 0), valid=(x, y), metric="roc_auc", callback=callback, **options)
+    assert calls == run.history
+    best = max(run.history, key=lambda epoch: epoch["valid_roc_auc"])
+    assert (run.best_epoch, run.best_loss) == (best["epoch"], best["valid_loss"])
+    assert run.best_metric == pytest.approx(roc_auc_score(y, model(x).diff().detach()))
+    assert len(run.history) == run.best_epoch + 3
+
+
+def test_each_member_has_its_own_metric_over_batches_of_different_lengths():
+    torch.manual_seed(0)
+    batches = [(torch.randn(2, length, 4), torch.randint(3, (2, length))) for length in (5, 2, 7)]
+    population, loader = corral.Stack([nn.Linear(4, 3), nn.Linear(4, 3)]), DataLoader(batches, None)
+    run = corral.train(population, loader, valid=loader, metric="accuracy", epochs=3, lr=0.1)
+    for index, value in enumerate(run.best_metric):
+        correct = sum((population.member(index)(x).argmax(2) == y).sum().item() for x, y in batches)
+        assert value == pytest.approx(correct / 28)
+
+
 def test_a_time_limit_cuts_the_run():
     run = corral.train(network(), noisy(40, 0), epochs=10**5, time_limit=0.05)
     assert 0 < run.history[-1]["step"] < 10**5
@@ -88,6 +128,11 @@ def test_a_time_limit_cuts_the_run():
         ({"data": (torch.zeros(4, 8), torch.zeros(3))}, r"length, but got \[3, 4\]"),
         ({"data": torch.zeros(4, 8)}, r"\(x, y\)"),
         ({"data": (torch.zeros(4, 8), torch.full((4,), -100))}, "label"),
+        ({"data": TensorDataset(torch.rand(3, 8), torch.rand(3, 2), torch.arange(3))}, "two inputs"),
+        ({"data": DataLoader(TensorDataset(*noisy(3, 0), torch.tensor([1.5, -2, 3])), 3)}, "two inputs"),
+        ({"data": DataLoader(TensorDataset(*noisy(3, 0)), 4, drop_last=True)}, "no batch"),
+        ({"metric": "accuracy"}, "valid="),
+        ({"metric": "roc_auc", "valid": (torch.rand(2, 8), torch.ones(2)), "epochs": 1}, "every class"),
         ({"refit": "steps"}, "needs valid="),
         ({"refit": "again"}, "must be one of"),
         ({"lr": [0.1, 0.2]}, "population of 2"),

@@ -53,3 +53,17 @@ def test_nothing_finite_is_an_error():
     stopping.update(math.nan)
     with pytest.raises(corral.CorralError, match="finite"):
         stopping.restore()
+
+
+def test_frozen_weights_are_copied_only_once_they_are_unfrozen():
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1))
+    best, stopping = copy.deepcopy(model.state_dict()), corral.EarlyStopping(model)
+    stopping.update(1.0)
+    assert list(stopping.state_dict()["best"]) == ["1.weight", "1.bias"]
+    optimizer = torch.optim.SGD(model.requires_grad_().parameters(), 1.0)
+    for _ in range(2):
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        stopping.update(2.0)
+    stopping.restore()
+    torch.testing.assert_close(model.state_dict(), best)

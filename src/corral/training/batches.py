@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, TensorDataset
 
 from corral.core.trees import Tree, map_tensors, tensors
 from corral.errors import CorralError
@@ -27,6 +27,9 @@ class Source:
     Args:
         members: The size of the population to feed, or ``None`` for an ordinary module.
         labelled: If false, the data holds inputs only.
+
+    Attributes:
+        tensors: All the examples on the device, unless they come from a ``Dataset`` or a ``DataLoader``.
     """
 
     def __init__(
@@ -79,7 +82,7 @@ class Source:
                     "Rows for each member need the data as tensors, not as a Dataset or DataLoader."
                 )
             return self._endless_loader()
-        rows = rows or [torch.arange(self.rows)] * len(seeds)
+        rows = rows or [torch.arange(self.rows, device="cpu")] * len(seeds)
         picks = shuffled_rows(rows, min(self.batch_size, self.rows), seeds, self.device)
         return (take(self.tensors, pick if self.members else pick[0]) for pick in picks)
 
@@ -97,10 +100,13 @@ class Source:
     def _loader(self, shuffle: bool) -> DataLoader[Any]:
         if isinstance(self.data, DataLoader):
             return self.data
-        shuffle &= not isinstance(self.data, IterableDataset)
+        if not shuffle or isinstance(self.data, IterableDataset):
+            return DataLoader(self.data, self.batch_size)
         # Batch norm cannot train on a last batch of one; another shuffle brings that example back.
-        lone = shuffle and len(self.data) > self.batch_size and len(self.data) % self.batch_size == 1
-        return DataLoader(self.data, self.batch_size, shuffle=shuffle, drop_last=lone)
+        last_is_alone = len(self.data) > self.batch_size and len(self.data) % self.batch_size == 1
+        return DataLoader(
+            self.data, self.batch_size, sampler=Shuffled(len(self.data)), drop_last=last_is_alone
+        )
 
     def _place(self, batch: Any) -> Examples:
         return self._for_members(map_tensors(lambda values: values.to(self.device), self._examples(batch)))
@@ -120,28 +126,38 @@ class Source:
                 f"data must be (x, y) or (x, y, weight) as tensors, or a Dataset or DataLoader that yields "
                 f"them, but got {type(item).__name__}. Convert arrays with torch.as_tensor."
             )
-        return Examples(*item)
+        examples = Examples(*item)
+        if isinstance(examples.weight, Tensor):
+            _check_weights(examples.weight, examples.y)
+        return examples
 
 
-def joined(first: Data, second: Data) -> Data:
-    """Two sets of data of one form, as one."""
-    if isinstance(first, DataLoader) and isinstance(second, DataLoader) and first.batch_size:
-        dataset = first.dataset + second.dataset
-        shuffle = not isinstance(dataset, IterableDataset)
-        keep = {
-            "collate_fn": first.collate_fn,
-            "drop_last": first.drop_last,
-            "num_workers": first.num_workers,
-        }
-        return DataLoader(dataset, first.batch_size, shuffle, **keep)  # type: ignore[arg-type]
-    if isinstance(first, Dataset) and isinstance(second, Dataset):
-        return first + second
-    if isinstance(first, tuple | list) and isinstance(second, tuple | list) and len(first) == len(second):
-        others = tensors(second)
-        return map_tensors(lambda values: torch.cat([values, next(others).to(values.device)]), first)
+class Shuffled(Sampler[int]):
+    """A new order in each epoch. torch's ``RandomSampler`` fails once the default device is not the CPU."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(torch.randperm(self.rows, device="cpu").tolist())
+
+
+def _check_weights(weight: Tensor, y: Tree) -> None:
+    """Catch ``(a, b, y)``, which would train on ``b`` with the targets as weights."""
+    whole_numbers = not weight.is_floating_point() and weight.dtype != torch.bool
+    wide_targets = isinstance(y, Tensor) and y.shape[1:].numel() > 1
+    if not (weight.isfinite() & (weight >= 0)).all():
+        found = "holds negative or missing values"
+    elif whole_numbers and wide_targets and (weight == 0).any():
+        found = "looks like class labels"
+    else:
+        return
     raise CorralError(
-        f"To train on both, data and valid must have one form, but got {type(first).__name__} and "
-        f"{type(second).__name__}. Pass both as tensors, as Datasets, or as DataLoaders with a batch_size."
+        f"The third of (x, y, weight) must be weights, as floats of at least 0, but it {found}. "
+        f"For a model with two inputs, give ((a, b), y), or a Dataset that yields that."
     )
 
 
@@ -163,13 +179,14 @@ def shuffled_rows(
 ) -> Iterable[Tensor]:
     """Endless ``[K, batch_size]`` picks. Epochs run on into each other, so every batch is full."""
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    rows = [each.cpu() for each in rows]
     queues = [each[:0] for each in rows]
     chunk = batch_size * math.ceil(max(map(len, rows)) / batch_size)
     while True:
         for k, (own, generator) in enumerate(zip(rows, generators, strict=True)):
             epochs = math.ceil((chunk - len(queues[k])) / len(own))
-            shuffles = [own[torch.randperm(len(own), generator=generator)] for _ in range(epochs)]
-            queues[k] = torch.cat([queues[k], *shuffles])
+            orders = [torch.randperm(len(own), generator=generator, device="cpu") for _ in range(epochs)]
+            queues[k] = torch.cat([queues[k], *(own[order] for order in orders)])
         picks = torch.stack([queue[:chunk] for queue in queues])
-        yield from picks.to(device, non_blocking=True).split(batch_size, dim=1)
+        yield from picks.to(device).split(batch_size, dim=1)
         queues = [queue[chunk:] for queue in queues]

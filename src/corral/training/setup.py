@@ -1,6 +1,7 @@
 """The settings of a training run, and the loop that they give."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -63,6 +64,12 @@ class Setup:
         """``data`` in batches for ``model``, on its device."""
         members = model.size if isinstance(model, Population) else None
         return Source(data, self.batch_size, next(model.parameters()).device, members, labelled)
+
+    def steps_per_epoch(self, source: Source) -> int:
+        """Optimizer steps, each of which takes ``accumulation`` batches."""
+        if not (batches := source.steps_per_epoch()):
+            raise CorralError("The data gave no batch. Add rows, or turn off the loader's drop_last.")
+        return math.ceil(batches / self.accumulation)
 
     def start(
         self,
@@ -136,6 +143,16 @@ class Setup:
         if self.optimizer is None:
             return torch.optim.Adam(parameters, fused=True, **_rate_argument(torch.optim.Adam, self.lr))
         return self.optimizer(parameters, **_rate_argument(self.optimizer, self.lr))
+
+
+def enter_training_mode(model: nn.Module) -> None:
+    """A model that is already in training mode may have layers in eval mode on purpose, and keeps them.
+
+    peft's wrapper is the exception: it starts in training mode around a model that was loaded in eval mode.
+    """
+    wrapped = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    if not (model.training and wrapped.training):
+        model.train()
 
 
 def _rate_argument(optimizer: MakeOptimizer, lr: Any) -> dict[str, Any]:
