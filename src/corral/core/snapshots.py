@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from corral.errors import CorralError
+
+if TYPE_CHECKING:
+    from corral.core.objective import Objective
 
 
 def trainable_state(model: nn.Module, device: torch.device | str | None = "cpu") -> dict[str, Any]:
@@ -35,3 +38,11 @@ def load_trainable_state(model: nn.Module, state: Mapping[str, Any]) -> None:
     if unknown := model.load_state_dict(state, strict=False).unexpected_keys:
         raise CorralError(f"The state must come from a model of this form, but this one lacks {unknown[0]}.")
     torch.clear_autocast_cache()  # or an enclosing autocast would keep using the old weights
+
+
+def keep_average(objective: "Objective") -> None:
+    """Leave the averaged weights in the model, if the recipe has any."""
+    if objective.average is not None:
+        with objective.averaged() as model:
+            state = trainable_state(model)
+        load_trainable_state(model, state)

@@ -1,18 +1,22 @@
 """Users' data as streams of batches."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, TensorDataset
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset
 
+from corral.core.dict_batches import own_loss, split_batch
+from corral.core.losses import LossSpec
 from corral.core.trees import Tree, map_tensors, tensors
 from corral.errors import CorralError
+from corral.training.forms import check_weights, collate, is_dataset
 
 Data = Any
-"""``(x, y)`` or ``(x, y, weight)`` as tensors, or a ``Dataset`` or ``DataLoader`` that yields them."""
+"""``(x, y)``, ``(x, y, weight)`` or a dict that holds ``"labels"``: as tensors, or from a ``Dataset`` or a
+``DataLoader``."""
 
 
 class Examples(NamedTuple):
@@ -27,9 +31,11 @@ class Source:
     Args:
         members: The size of the population to feed, or ``None`` for an ordinary module.
         labelled: If false, the data holds inputs only.
+        model: Needed for dicts that hold their labels, since models differ in how they score those.
 
     Attributes:
         tensors: All the examples on the device, unless they come from a ``Dataset`` or a ``DataLoader``.
+        own_loss: The model's own loss, once a dict that holds its labels has been read.
     """
 
     def __init__(
@@ -39,13 +45,21 @@ class Source:
         device: torch.device,
         members: int | None = None,
         labelled: bool = True,
+        model: nn.Module | None = None,
     ) -> None:
         if batch_size < 1:
             raise CorralError(f"batch_size must be at least 1, but got {batch_size}.")
         self.device, self.members, self.labelled, self.batch_size = device, members, labelled, batch_size
+        self.model = model
+        self.own_loss: LossSpec | None = None
         data = data.tensors if type(data) is TensorDataset else data
         self.tensors: Examples | None = None
-        if not isinstance(data, Dataset | DataLoader):
+        if not (is_dataset(data) or isinstance(data, DataLoader)):
+            if isinstance(data, Mapping) and (loose := [key for key in data if isinstance(data[key], list)]):
+                raise CorralError(
+                    f"A dict of data must hold tensors, but {loose[0]!r} is a list. Convert it with "
+                    f"torch.as_tensor, or call the tokenizer with padding=True and return_tensors='pt'."
+                )
             self.tensors = map_tensors(lambda values: values.to(device), self._examples(data))
             lengths = sorted({len(values) for values in tensors(self.tensors)})
             if len(lengths) != 1 or not lengths[0]:
@@ -101,11 +115,15 @@ class Source:
         if isinstance(self.data, DataLoader):
             return self.data
         if not shuffle or isinstance(self.data, IterableDataset):
-            return DataLoader(self.data, self.batch_size)
+            return DataLoader(self.data, self.batch_size, collate_fn=collate)
         # Batch norm cannot train on a last batch of one; another shuffle brings that example back.
         last_is_alone = len(self.data) > self.batch_size and len(self.data) % self.batch_size == 1
         return DataLoader(
-            self.data, self.batch_size, sampler=Shuffled(len(self.data)), drop_last=last_is_alone
+            self.data,
+            self.batch_size,
+            sampler=Shuffled(len(self.data)),
+            collate_fn=collate,
+            drop_last=last_is_alone,
         )
 
     def _place(self, batch: Any) -> Examples:
@@ -117,18 +135,24 @@ class Source:
     def _examples(self, item: Any) -> Examples:
         if not self.labelled:
             return Examples(item[0] if isinstance(item, tuple | list) and len(item) == 1 else item)
+        if isinstance(item, Mapping) and self.model is not None:
+            self.own_loss = self.own_loss or own_loss(self.model, item)
+            return Examples(*split_batch(self.model, item))
         if (
             not isinstance(item, tuple | list)
             or len(item) not in (2, 3)
             or next(tensors(item[:2]), None) is None
         ):
+            forms = "(x, y) or (x, y, weight)" + (
+                ", or a dict that holds 'labels'," if self.model is not None else ""
+            )
             raise CorralError(
-                f"data must be (x, y) or (x, y, weight) as tensors, or a Dataset or DataLoader that yields "
-                f"them, but got {type(item).__name__}. Convert arrays with torch.as_tensor."
+                f"data must be {forms} as tensors, or a Dataset or DataLoader that yields them, but got "
+                f"{type(item).__name__}. Convert arrays with torch.as_tensor."
             )
         examples = Examples(*item)
         if isinstance(examples.weight, Tensor):
-            _check_weights(examples.weight, examples.y)
+            check_weights(examples.x, examples.y, examples.weight, self.model)
         return examples
 
 
@@ -143,22 +167,6 @@ class Shuffled(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         return iter(torch.randperm(self.rows, device="cpu").tolist())
-
-
-def _check_weights(weight: Tensor, y: Tree) -> None:
-    """Catch ``(a, b, y)``, which would train on ``b`` with the targets as weights."""
-    whole_numbers = not weight.is_floating_point() and weight.dtype != torch.bool
-    wide_targets = isinstance(y, Tensor) and y.shape[1:].numel() > 1
-    if not (weight.isfinite() & (weight >= 0)).all():
-        found = "holds negative or missing values"
-    elif whole_numbers and wide_targets and (weight == 0).any():
-        found = "looks like class labels"
-    else:
-        return
-    raise CorralError(
-        f"The third of (x, y, weight) must be weights, as floats of at least 0, but it {found}. "
-        f"For a model with two inputs, give ((a, b), y), or a Dataset that yields that."
-    )
 
 
 def take(tree: Tree, rows: Tensor | slice) -> Tree:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from corral.core import per_member
-from corral.core.losses import IGNORED_LABEL, SquaredError
+from corral.core.dict_batches import count_labels
+from corral.core.losses import SquaredError
 from corral.core.precision import widen
-from corral.core.scoring import Criterion, of_task
-from corral.core.trees import tensors
+from corral.core.scoring import Criterion
+from corral.core.trees import map_tensors
 from corral.training.batches import Examples
 
 
@@ -21,19 +22,9 @@ def batch_shares(batches: Sequence[Examples], criterion: Criterion) -> Tensor:
 
 
 def _count_targets(batch: Examples, criterion: Criterion) -> Tensor:
-    counts = []
-    for task, loss in criterion.tasks.items():
-        targets = of_task(batch.y, task, "target")
-        if isinstance(targets, Tensor):
-            present = ~targets.isnan()
-            if not isinstance(loss, SquaredError):
-                present &= targets.float() != IGNORED_LABEL
-        else:  # only the loss can read these, so each example counts once
-            inputs = next(tensors(batch.x))
-            present = torch.ones(len(inputs), device=inputs.device)
-        counted = present if batch.weight is None else present * per_member(batch.weight, present)
-        counts.append(counted.float().sum())
-    return torch.stack(counts).sum()
+    if all(isinstance(loss, SquaredError) for loss in criterion.tasks.values()):
+        return count_labels(map_tensors(torch.abs, batch.y), batch.weight)  # −100 is a value like any other
+    return count_labels(batch.y, batch.weight)
 
 
 @torch.no_grad()

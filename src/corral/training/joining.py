@@ -1,5 +1,6 @@
 """Training and validation data as one set, for a refit."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,29 +9,42 @@ from torch.utils import data as loading
 from corral.core.trees import map_tensors, tensors
 from corral.errors import CorralError
 from corral.training.batches import Data, Shuffled
+from corral.training.forms import is_dataset
 
 
 def joined(first: Data, second: Data) -> Data:
     """Two sets of data of one form, as one."""
     if isinstance(first, loading.DataLoader) and isinstance(second, loading.DataLoader) and first.batch_size:
         return _joined_loaders(first, second)
-    if isinstance(first, loading.Dataset) and isinstance(second, loading.Dataset):
-        return first + second
+    if is_dataset(first) and is_dataset(second):
+        return _chained(first, second)
+    if isinstance(first, Mapping) and isinstance(second, Mapping) and _shapes(first) == _shapes(second):
+        return {key: joined([first[key]], [second[key]])[0] for key in first}
     if isinstance(first, tuple | list) and isinstance(second, tuple | list) and len(first) == len(second):
         others = tensors(second)
         return map_tensors(lambda values: torch.cat([values, next(others).to(values.device)]), first)
     raise CorralError(
         f"To train on both, data and valid must have one form, but got {type(first).__name__} and "
-        f"{type(second).__name__}. Pass both as tensors, as Datasets, or as DataLoaders with a batch_size."
+        f"{type(second).__name__}. Pass both as tensors of one width, as Datasets, or as DataLoaders "
+        f"with a batch_size."
     )
+
+
+def _shapes(data: Mapping[str, Any]) -> dict[str, list[torch.Size]]:
+    return {key: [values.shape[1:] for values in tensors(entry)] for key, entry in data.items()}
+
+
+def _chained(first: Any, second: Any) -> Any:
+    streams = isinstance(first, loading.IterableDataset)
+    return (loading.ChainDataset if streams else loading.ConcatDataset)([first, second])
 
 
 def _joined_loaders(first: loading.DataLoader[Any], second: loading.DataLoader[Any]) -> Data:
     sampler: loading.Sampler[int] | None = None
     if isinstance(first.dataset, loading.IterableDataset):
-        dataset: Any = first.dataset + second.dataset
+        dataset = _chained(first.dataset, second.dataset)
     else:
-        dataset = loading.ConcatDataset([_rows_of(first), _rows_of(second)])
+        dataset = _chained(_rows_of(first), _rows_of(second))
         sampler = Shuffled(len(dataset))
         if isinstance(first.sampler, loading.WeightedRandomSampler):
             sampler = _extended(first.sampler, len(dataset))

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from corral.core import Objective, Population, Recipe, Regularizer
+from corral.core import Population, Recipe, Regularizer
 from corral.core.losses import LossSpec, require_labels
 from corral.core.modes import evaluating
 from corral.core.randomness import seeded
-from corral.core.snapshots import load_trainable_state, trainable_state
+from corral.core.snapshots import keep_average, load_trainable_state, trainable_state
 from corral.errors import CorralError
 from corral.training.batches import Data, Source
 from corral.training.evaluation import Evaluation, evaluate
@@ -61,7 +61,7 @@ def train(
     *,
     valid: Data = None,
     recipe: Recipe | Regularizer | None = None,
-    loss: LossSpec | Mapping[str, LossSpec] = "cross_entropy",
+    loss: LossSpec | Mapping[str, LossSpec] | None = None,
     metric: MetricSpec | None = None,
     unlabelled: Data = None,
     epochs: int = 100,
@@ -87,8 +87,10 @@ def train(
     If the recipe averages the weights, the average is what gets scored and returned.
 
     Args:
-        data: ``(x, y)`` or ``(x, y, weight)`` as tensors, a ``Dataset`` or a ``DataLoader``.
+        data: ``(x, y)``, ``(x, y, weight)`` or a dict that holds ``"labels"``: as tensors, or from a
+            ``Dataset`` or a ``DataLoader``.
         valid: Validation data, in any of those forms. Without it, all ``epochs`` are run.
+        loss: As for ``Objective``. By default cross-entropy or, for dicts, the model's own loss.
         metric: Chooses the best epoch in place of the loss: ``"accuracy"``, ``"balanced_accuracy"``,
             ``"f1"``, ``"roc_auc"``, ``"average_precision"``, ``"mae"``, a scikit-learn scorer, or a
             function of ``(outputs, targets)`` for which lower is better.
@@ -250,14 +252,6 @@ class _Phases:
 
 def _key_of(metric: Metric) -> str:
     return "valid_metric" if metric.name == "loss" else f"valid_{metric.name}"
-
-
-def keep_average(objective: Objective) -> None:
-    """Leave the averaged weights in the model, if the recipe has any."""
-    if objective.average is not None:
-        with objective.averaged() as model:
-            state = trainable_state(model)
-        load_trainable_state(model, state)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any
 
@@ -29,7 +30,7 @@ class Setup:
     """How to train, apart from the model and the data. See ``train`` for the fields."""
 
     recipe: Recipe | Regularizer | None = None
-    loss: LossSpec | Mapping[str, LossSpec] = "cross_entropy"
+    loss: LossSpec | Mapping[str, LossSpec] | None = None
     optimizer: MakeOptimizer | None = None
     lr: float | Sequence[float] | None = 1e-3
     schedule: RateSchedule = constant_rate
@@ -63,7 +64,7 @@ class Setup:
     def source(self, model: nn.Module, data: Data, labelled: bool = True) -> Source:
         """``data`` in batches for ``model``, on its device."""
         members = model.size if isinstance(model, Population) else None
-        return Source(data, self.batch_size, next(model.parameters()).device, members, labelled)
+        return Source(data, self.batch_size, next(model.parameters()).device, members, labelled, model)
 
     def steps_per_epoch(self, source: Source) -> int:
         """Optimizer steps, each of which takes ``accumulation`` batches."""
@@ -82,7 +83,11 @@ class Setup:
     ) -> Loop:
         """A loop with a new objective and optimizer. End with ``loop.objective.remove()``."""
         seeds = self.member_seeds(model)
-        objective = Objective(model, self.recipe, self.loss, seed=seeds)
+        batches = source.endless(seeds, rows)
+        first = next(batches)  # which shows the form of the data, and so the model's own loss
+        objective = Objective(
+            model, self.recipe, source.own_loss if self.loss is None else self.loss, seed=seeds
+        )
         try:
             unlabelled = None
             if self.unlabelled is not None:
@@ -90,7 +95,7 @@ class Setup:
             return Loop(
                 objective,
                 self._optimizer(objective),
-                source.endless(seeds, rows),
+                chain([first], batches),
                 steps,
                 schedule=self.schedule,
                 seconds=seconds,
