@@ -150,9 +150,13 @@ class Call:
     def _perturb_weights(self, given: Mapping[WeightSite, Tensor], number: int) -> dict[WeightSite, Tensor]:
         perturbed = dict(given)
         for bound in self.plan.parts[Kind.WEIGHTS]:
-            noise = bound.noise(self.number, number)
+            perturb = partial(
+                bound.part.perturb, strength=bound.strength, noise=bound.noise(self.number, number)
+            )
             for site, weight in bound.weights().items():
-                perturbed[site] = bound.part.perturb(perturbed.get(site, weight), bound.strength, noise)
+                perturbed[site] = bound.part.change_weight(
+                    perturb, perturbed.get(site, weight), site, bound.state
+                )
         return perturbed
 
     def _score(self, output: Tree, labels: Sequence[Labels]) -> dict[str, Tensor]:

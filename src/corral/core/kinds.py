@@ -12,10 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from corral.core.batch import Batch, Labels
+from corral.core.layout import Layout
 from corral.core.noise import Noise
 from corral.core.regularizer import Kind, Regularizer
 from corral.core.scoring import Score
-from corral.core.selectors import ActivationSite, Selector, WeightSite, select_activations, select_weights
+from corral.core.selectors import (
+    ActivationSite,
+    Selector,
+    WeightSite,
+    dense_inputs,
+    select_activations,
+    select_weights,
+)
 from corral.core.steps import Step
 from corral.core.trees import Tree, select, stack, tensors
 from corral.errors import CorralError
@@ -38,7 +46,8 @@ class OnWeights(Regularizer):
 class OnActivations(Regularizer):
     """Adds ``on=``, which selects layers' outputs.
 
-    By default: the input of each ``nn.Linear`` that does not read the raw input.
+    By default: the input of each linear layer that does not read the raw input. In a transformer it is
+    the output of each residual branch, and the inputs of the head's linear layers.
     """
 
     on: Selector = field(default=None, kw_only=True)
@@ -47,12 +56,17 @@ class OnActivations(Regularizer):
         if self.on is not None:
             return select_activations(model, self.on, "output")
         with_weights = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
-        if len(with_weights) < 2 or not any(isinstance(layer, nn.Linear) for layer in with_weights):
+        sites = dense_inputs(model)
+        if len(with_weights) < 2 or not sites:
             raise CorralError(
                 f"{self!r} acts before each hidden nn.Linear, but the model has none. "
                 f"Choose layers with on=, such as on=nn.ReLU."
             )
-        return select_activations(model, nn.Linear, "input")
+        return sites
+
+    def traced_sites(self, layout: Layout) -> list[ActivationSite]:
+        """The default sites, once the first batch has shown how the layers are connected."""
+        return layout.branches + layout.hidden
 
 
 class BatchTransform(Regularizer):

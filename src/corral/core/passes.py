@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from corral.core.backends import is_compiled, uncompiled
 from corral.core.bound import Bound
 from corral.core.hooks import Hooks, Listener, refuse_checkpointing
+from corral.core.layout import trace_layout
 from corral.core.network import Network
-from corral.core.raw_input import WeightTracer
 from corral.core.regularizer import Kind
 from corral.core.selectors import ActivationSite
 from corral.core.trees import Tree
@@ -29,19 +29,15 @@ class Passes:
         # Loss terms come first, so that they see an activation before the noise that is put on it.
         with_sites = (bound for bound in parts if bound.activation_sites)
         self.parts = sorted(with_sites, key=lambda bound: bound.part.kind is not Kind.LOSS_TERM)
-        self._sites = list(dict.fromkeys(site for bound in self.parts for site in bound.activation_sites))
-        swapped = {
+        self._swapped = {
             site.layer: site.name.rpartition(".")[0]
             for bound in parts
             if bound.part.swaps_weights
             for site in bound.weight_sites
         }
-        watched = swapped | {site.layer: site.name for site in self._sites}
-        _check_hookable(network.layers, watched)
-        self.hooks = Hooks(self._sites, ((name, layer) for layer, name in swapped.items()))
-        self.hooked = bool(watched)
+        self._install_hooks()
+        self.hooked = bool(self._swapped or self._sites)
         self.surveyed = not self.hooked
-        self._index_sites()
 
     def run(self, x: Tree, substitutes: Mapping[str, Tensor], edits: Edits) -> Tree:
         """Run the model, with ``substitutes`` in place of the tensors that they name."""
@@ -72,37 +68,56 @@ class Passes:
                 activation = self.network.across_members(edit, activation)
         return activation
 
+    def _choose_default_sites(self, x: Tree) -> None:
+        """Replace the guesses, which are layers' inputs, by the sites that suit the model's layout."""
+        guessing = [bound for bound in self.parts if any(s.side == "input" for s in bound.activation_sites)]
+        if not guessing:
+            return
+        layout = trace_layout(self.network, x)
+        for bound in guessing:
+            traced = getattr(bound.part, "traced_sites", None)
+            sites = traced(layout) if traced else bound.activation_sites
+            if not sites:
+                raise _does_nothing(bound)
+            bound.activation_sites = sites
+        self.hooks.remove()
+        self._install_hooks()
+
     def _survey(self, x: Tree, substitutes: Mapping[str, Tensor], edits: Edits) -> Tree:
-        """The first pass also drops default sites on the raw input, and refuses parts that never ran."""
-        raw: dict[ActivationSite, bool] = {}
+        """The first pass also settles the default sites, and refuses parts that never ran."""
+        self._choose_default_sites(x)
+        reached: set[ActivationSite] = set()
 
         def listen(index: int, activation: Tensor) -> Tensor:
-            site = self._sites[index]
-            raw.setdefault(site, site.side == "input" and tracer.is_raw(activation))
-            return activation if raw[site] else self._listen(edits, index, activation)
+            reached.add(self._sites[index])
+            return self._listen(edits, index, activation)
 
-        with uncompiled(), WeightTracer(self.network.layers, self.network.stacked) as tracer:
+        with uncompiled():
             output = self._run(x, substitutes, listen)
         for bound in self.parts:
-            if all(raw.get(site, True) for site in bound.activation_sites):
-                raise CorralError(
-                    f"{bound.part!r} would do nothing: of {bound.site_names()}, the model called none as a "
-                    f"hidden layer. Choose others with on=."
-                )
-        for bound in self.parts:
-            bound.activation_sites = [site for site in bound.activation_sites if not raw.get(site)]
-            silent = [str(site) for site in bound.activation_sites if site not in raw]
+            if reached.isdisjoint(bound.activation_sites):
+                raise _does_nothing(bound)
+            silent = [str(site) for site in bound.activation_sites if site not in reached]
             if silent and bound.part.on is not None:
                 warnings.warn(
                     f"{bound.part!r} has sites that the model did not reach: {silent}.", stacklevel=2
                 )
-        self._index_sites()
         self.surveyed = True
         return output
 
-    def _index_sites(self) -> None:
+    def _install_hooks(self) -> None:
+        self._sites = list(dict.fromkeys(site for bound in self.parts for site in bound.activation_sites))
+        _check_hookable(self.network.layers, self._swapped | {site.layer: site.name for site in self._sites})
+        self.hooks = Hooks(self._sites, ((name, layer) for layer, name in self._swapped.items()))
         chosen = [set(bound.activation_sites) for bound in self.parts]
         self._parts_at = [[part for part, own in enumerate(chosen) if site in own] for site in self._sites]
+
+
+def _does_nothing(bound: Bound) -> CorralError:
+    return CorralError(
+        f"{bound.part!r} would do nothing: of {bound.site_names()}, the model called none as a "
+        f"hidden layer. Choose others with on=."
+    )
 
 
 def _check_hookable(model: nn.Module, watched: Mapping[nn.Module, str]) -> None:

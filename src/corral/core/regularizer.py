@@ -93,6 +93,12 @@ class Regularizer(PrintsAsCode):
         """What it keeps between steps, if anything. The objective holds, moves and saves it."""
         return None
 
+    def change_weight(
+        self, change: Callable[[Tensor], Tensor], weight: Tensor, site: WeightSite, state: nn.Module | None
+    ) -> Tensor:
+        """Run ``change``, which is its ``update``, ``project`` or ``perturb``, on one of its weights."""
+        return change(weight)
+
     @property
     def member_strengths(self) -> tuple[MemberStrength, ...]:
         """The strengths as a tuple: of one, if all members share it."""

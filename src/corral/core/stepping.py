@@ -1,6 +1,7 @@
 """What happens around an optimizer step: updates, projections, state and the average."""
 
 import warnings
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -72,7 +73,8 @@ class Stepper:
 def _project(parts: list[Bound]) -> None:
     for bound in parts:
         for site, weight in bound.weights().items():
-            _assign(weight, bound.part.project(weight, bound.strength, site))
+            project = partial(bound.part.project, strength=bound.strength, site=site)
+            _assign(weight, bound.part.change_weight(project, weight, site, bound.state))
 
 
 @torch.no_grad()
@@ -81,7 +83,8 @@ def _update(parts: list[Bound], source: StepSource) -> None:
         for site in bound.weight_sites:
             if source.moves(parameter := site.parameter):
                 weight = site.with_members(parameter)
-                _assign(weight, bound.part.update(weight, bound.strength, Step(site, source)))
+                update = partial(bound.part.update, strength=bound.strength, step=Step(site, source))
+                _assign(weight, bound.part.change_weight(update, weight, site, bound.state))
 
 
 def _assign(weight: Tensor, values: Tensor) -> None:
