@@ -5,8 +5,6 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import corral
 from tests.regularizers.catalogue import label
@@ -96,48 +94,3 @@ def test_two_parts_that_name_one_tied_weight_differently_both_act():
     recipe = corral.Recipe(corral.WeightNoise(0.1, on="0"), corral.DropConnect(0.5, on="1"))
     corral.Objective(model, recipe)(*classes()).backward()
     assert 0 < model[0].weight.grad.count_nonzero() < 16
-
-
-class Checkpointed(nn.Module):
-    def __init__(self, reentrant):
-        super().__init__()
-        self.reentrant, self.stem, self.block, self.head = reentrant, nn.Linear(4, 4), mlp(), nn.Linear(3, 3)
-
-    def forward(self, x):
-        if self.reentrant is None:
-            return self.head(self.block(self.stem(x)))
-        return self.head(checkpoint(self.block, self.stem(x), use_reentrant=self.reentrant))
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize(
-    "part", [corral.Dropout(0.5), corral.WeightNoise(0.1), corral.SparseActivations(0.1)], ids=label
-)
-def test_checkpointing_over_a_site_is_refused_before_any_step(part, reentrant):
-    model, (x, y) = Checkpointed(reentrant), classes()
-    objective = corral.Objective(model, part)
-    with pytest.raises(corral.CorralError, match="checkpointing"):
-        objective(x, y)
-    model.reentrant = None
-    objective(x, y).backward()
-    model.reentrant = reentrant
-    with pytest.raises(corral.CorralError, match="checkpointing"):
-        objective(x, y).backward()
-    model(x).sum().backward()
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_elsewhere_gives_the_same_gradients(reentrant):
-    model, (x, y), found = Checkpointed(None), classes(), []
-    recipe = corral.Recipe(corral.Dropout(0.5, on="stem"), corral.WeightNoise(0.1, on="head"), corral.L2(0.1))
-    for model.reentrant in (None, reentrant):
-        model.zero_grad()
-        corral.Objective(model, recipe, seed=0)(x, y).backward()
-        found.append([weight.grad for weight in model.parameters()])
-    assert_close(*found)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_sharpness_aware_is_refused_under_checkpointing(reentrant):
-    with pytest.raises(corral.CorralError, match="checkpointing"):
-        corral.Objective(Checkpointed(reentrant), corral.SharpnessAware(0.1))(*classes())

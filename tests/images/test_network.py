@@ -5,8 +5,6 @@ import torch
 from torch import nn
 
 from corral.models.winograd import Convolution, Halving, Normalisation, mean_over_positions
-from corral.training import muon
-from corral.training.optimizer import orthogonalize
 
 
 @pytest.mark.parametrize("size", [(1, 2), (4, 4), (7, 10), (16, 13)])
@@ -41,11 +39,3 @@ def test_bfloat16_takes_torchs_own_convolution():
     layer, x = Convolution(24, 8), torch.randn(2, 24, 8, 8)
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(layer(x), nn.Conv2d.forward(layer, x))
-
-
-@pytest.mark.parametrize("scale", [0.0, 1e-6, 1.0])
-def test_iterating_on_the_gram_matrix_changes_nothing(scale):
-    matrix = scale * torch.randn(16, 100, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(
-        muon._orthogonalized(matrix), orthogonalize(matrix[None], 3)[0], atol=1e-4, rtol=0
-    )

@@ -98,14 +98,6 @@ def test_the_hugging_face_trainer_with_accumulation_and_a_restart_equals_the_pla
     assert_close(final_state(objective), by_hand(tiny_bert(), recipe, halves, 3))
 
 
-def test_hugging_face_checkpointing_is_refused_when_the_objective_is_built():
-    model = tiny_bert()
-    model.gradient_checkpointing_enable()
-    with pytest.raises(corral.CorralError, match="checkpointing"):
-        corral.Objective(model, corral.Dropout(0.1))
-    corral.Objective(model, corral.Dropout(0.1, on=nn.Embedding))
-
-
 def test_max_norm_knows_that_gpt2_stores_its_matrices_transposed():
     layer = transformers.pytorch_utils.Conv1D(7, 3)
     by_hand(layer, corral.MaxNorm(0.001), [(torch.ones(2, 3), torch.zeros(2).long())], 1)

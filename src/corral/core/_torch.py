@@ -1,17 +1,25 @@
 """Every use of torch's private API, so that a new release of torch has one file to be checked against."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.utils.parametrizations import _SpectralNorm, _WeightNorm
+from torch.utils import checkpoint
 
 BatchNorm = _BatchNorm
 """The base class of every batch-norm layer."""
 
 NormBase = _NormBase
 """The base class of every batch-norm and instance-norm layer."""
+
+SpectralNorm = _SpectralNorm
+WeightNorm = _WeightNorm
+
+Recompute = Callable[..., Any]
 
 
 def lazy_clone(values: Tensor) -> Tensor:
@@ -36,6 +44,36 @@ def standard_gamma(concentration: Tensor, generator: torch.Generator | None) -> 
 
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+@contextmanager
+def intercept_checkpoints(current: Callable[[], Callable[[Recompute], Recompute] | None]) -> Iterator[None]:
+    """While ``current()`` gives a function, that function wraps the recomputation of each new block.
+
+    Reentrant blocks then run as non-reentrant ones. While it gives ``None``, as on other threads, torch
+    behaves as usual. torch has no public hook for blocks that other people's code starts.
+    """
+    frame_class: Any = checkpoint._CheckpointFrame
+    reentrant_class: Any = checkpoint.CheckpointFunction
+    start_frame, run_reentrant = frame_class.__init__, reentrant_class.apply
+
+    def start_wrapped_frame(frame: Any, recompute: Recompute, *args: Any, **kwargs: Any) -> None:
+        wrap = current()
+        start_frame(frame, recompute if wrap is None else wrap(recompute), *args, **kwargs)
+
+    def run_block(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        if current() is None:
+            return run_reentrant(function, preserve_rng_state, *args)
+        return checkpoint.checkpoint(
+            function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
+        )
+
+    frame_class.__init__, reentrant_class.apply = start_wrapped_frame, staticmethod(run_block)
+    try:
+        yield
+    finally:
+        frame_class.__init__ = start_frame
+        del reentrant_class.apply  # it is inherited
 
 
 @torch._disable_dynamo

@@ -10,6 +10,7 @@ from corral.core.members import per_member
 from corral.core.modes import evaluating, in_modes
 from corral.core.network import Network
 from corral.core.precision import widen
+from corral.core.sharding import local_shard
 from corral.core.trees import Tree, tensors
 from corral.errors import CorralError
 
@@ -36,7 +37,12 @@ class RunningMean(nn.Module):
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         means = dict(self.named_buffers())
-        return [(means[key], getattr(*source)) for key, source in self._sources.items()]
+        pairs = [(means[key], getattr(*source)) for key, source in self._sources.items()]
+        return (
+            [(local_shard(mean), local_shard(live)) for mean, live in pairs]
+            if self._network.sharded
+            else pairs
+        )
 
     def blend(self, share: Tensor) -> None:
         """Give the live tensors ``share`` (``[K]``) of the mean. Counters are copied."""
@@ -52,10 +58,15 @@ class RunningMean(nn.Module):
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Put the means in the model for a block, then put back exactly what was there."""
-        means, live = zip(*self._pairs(), strict=True)
+        self._network.reshard()
+        with torch.no_grad():
+            means, live = zip(*self._pairs(), strict=True)
         with restored(live):
             _overwrite(live, means)
-            yield
+            try:
+                yield
+            finally:
+                self._network.reshard()
 
 
 @contextmanager

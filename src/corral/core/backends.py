@@ -14,11 +14,15 @@ from corral.core._torch import is_compiled as is_compiled
 from corral.core._torch import untraced as untraced
 
 
-class _SharedSetting:
+class SharedSetting:
     """A process-wide setting of torch's. The first thread in applies it and the last out undoes it."""
 
     def __init__(self, apply: Callable[[], AbstractContextManager[Any]]) -> None:
         self._apply, self._lock, self._users, self._undo = apply, Lock(), 0, ExitStack()
+
+    @property
+    def in_force(self) -> bool:
+        return self._users > 0
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -44,10 +48,15 @@ def _without_cudnn() -> Iterator[None]:
         torch.backends.cudnn.enabled = enabled
 
 
-_force_eager = _SharedSetting(lambda: torch.compiler.set_stance("force_eager"))
-_no_cudnn = _SharedSetting(_without_cudnn)
-plain_attention = _SharedSetting(lambda: sdpa_kernel(SDPBackend.MATH))
+_force_eager = SharedSetting(lambda: torch.compiler.set_stance("force_eager"))
+_no_cudnn = SharedSetting(_without_cudnn)
+plain_attention = SharedSetting(lambda: sdpa_kernel(SDPBackend.MATH))
 """Fused attention has no second derivative."""
+
+
+def settings_in_force() -> list[SharedSetting]:
+    """The settings here that decide which kernels run now."""
+    return [setting for setting in (_force_eager, _no_cudnn, plain_attention) if setting.in_force]
 
 
 def plain_recurrence(model: nn.Module) -> AbstractContextManager[None]:

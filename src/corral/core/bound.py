@@ -12,7 +12,9 @@ from torch import Tensor
 from corral.core.network import Network
 from corral.core.noise import Noise
 from corral.core.recipe import Recipe
+from corral.core.regularizer import Kind
 from corral.core.selectors import WeightSite
+from corral.core.weights import LazyWeights, read_weight, sites_of
 from corral.errors import CorralError
 
 
@@ -27,11 +29,12 @@ class Bound:
             )
         self.part, self.name, self.members = part, name, network.members
         self.kind, self.seeds = part.kind, seeds
-        self.weight_sites: list[WeightSite] = part.weight_sites(network.layers, network.stacked)
+        self.weight_sites: list[WeightSite] = sites_of(part, network.layers, network.stacked)
         self.activation_sites = part.activation_sites(network.layers)
-        self.state = part.initial_state(
-            {site: w.detach() for site, w in self.weights().items()}, self.members
-        )
+        weights = LazyWeights(self.weight_sites)
+        self.state = part.initial_state(weights if network.sharded else dict(weights), self.members)
+        if network.sharded and not part.is_off:
+            self._check_shardable()
         if self.state is not None:  # now, or a checkpoint loaded before the first call would be rounded
             like = network.first_parameter()
             self.state.to(like.device, torch.promote_types(like.dtype, torch.float32))
@@ -40,9 +43,24 @@ class Bound:
         # Named by what it is rather than by position, so a part draws alike in any recipe.
         self.stream = zlib.crc32(f"{type(part).__name__} {self.site_names()}".encode())
 
+    def _check_shardable(self) -> None:
+        is_term = self.kind is Kind.LOSS_TERM
+        if self.kind is Kind.WEIGHTS or (is_term and self.weight_sites):
+            reason = "it uses whole weights within a call"
+        elif is_term and self.part.takes_gradients:
+            reason = "it takes gradients within a call"
+        elif is_term and self.state is not None:
+            reason = "its state would differ between processes"
+        else:
+            return
+        raise CorralError(
+            f"{self.part!r} cannot act on a sharded model, as {reason}. Remove it, or use "
+            f"DistributedDataParallel. Updates such as WeightDecay work, as do bounds, averages and dropout."
+        )
+
     def select_weights_again(self, network: Network) -> None:
         """Take in weights that have been unfrozen since."""
-        sites = self.part.weight_sites(network.layers, network.stacked)
+        sites = sites_of(self.part, network.layers, network.stacked)
         if self.state is None:
             self.weight_sites = sites
         elif added := [site.name for site in sites if site not in self.weight_sites]:
@@ -56,8 +74,8 @@ class Bound:
         return [site.name for site in self.weight_sites] + list(map(str, self.activation_sites))
 
     def weights(self) -> dict[WeightSite, Tensor]:
-        """The selected weights, each ``[K, ...]``."""
-        return {site: site.with_members(site.parameter) for site in self.weight_sites}
+        """The selected weights, each ``[K, ...]``. Another model's are copied if it is on another device."""
+        return {site: read_weight(site).to(self.strength.device) for site in self.weight_sites}
 
     def set_strength(self, step: int, like: Tensor) -> None:
         self.strength = member_strengths(self.part, step, self.members, like)
@@ -72,8 +90,10 @@ class Bound:
 
 def member_strengths(part: Any, step: int, members: int, like: Tensor) -> Tensor:
     """``[K]``: the part's strength for each member at ``step``."""
-    values = torch.tensor(part.strengths_at(step), dtype=torch.promote_types(like.dtype, torch.float32))
-    return values.expand(members).contiguous().to(like.device, non_blocking=True)
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    values = torch.tensor(part.strengths_at(step), dtype=dtype, device="cpu").expand(members).contiguous()
+    # On MPS, a copy that does not wait may read a temporary that has been freed.
+    return values.to(like.device, non_blocking=like.device.type == "cuda")
 
 
 def bind(recipe: Recipe, network: Network, seeds: Sequence[int] | None) -> list[Bound]:

@@ -11,8 +11,8 @@ from torch import Tensor
 from corral.core._torch import lazy_clone, write_count
 from corral.core.batch import Batch, Labels
 from corral.core.bound import Bound
+from corral.core.checkpointing import Edit, Edits
 from corral.core.modes import evaluating
-from corral.core.passes import Edit, Edits
 from corral.core.plan import Plan
 from corral.core.randomness import RandomState
 from corral.core.regularizer import Kind
@@ -20,6 +20,7 @@ from corral.core.scoring import Score
 from corral.core.selectors import WeightSite
 from corral.core.trees import Tree, map_features, tensors
 from corral.core.view import View
+from corral.core.weights import as_stored, by_name, read_weight
 from corral.errors import CorralError
 
 
@@ -66,7 +67,7 @@ class Call:
             bound: partial(_record, seen, bound.part.differentiates, self._copies if plan.copies else None)
             for bound, seen in self.activations.items()
         }
-        return batch.x, _named(self.perturbed), self._edits(recorders, 0)
+        return batch.x, by_name(self.perturbed), self._edits(recorders, 0)
 
     def finish(self, output: Tree) -> Result:
         """Score the first pass's output and add the terms."""
@@ -91,7 +92,7 @@ class Call:
 
     def read(self, output: Tree) -> None:
         """Take the first pass's output, and compute its data loss."""
-        if self._copies:
+        if self._copies and not self.plan.passes.checkpointed:  # there the model gets a further copy
             self.plan.copies = any(write_count(copy) != version for copy, version in self._copies)
         self.output = output
         self._mark(Kind.TARGETS)
@@ -118,7 +119,7 @@ class Call:
         if weights or fresh:
             with nullcontext() if fresh else self._replayed(Kind.WEIGHTS):
                 perturbed = self._perturb_weights(weights, number)
-        substitutes = _named(perturbed) | self.plan.network.spare_buffers()
+        substitutes = by_name(perturbed) | self.plan.network.spare_buffers()
         with nullcontext() if fresh else self._replayed(Kind.ACTIVATIONS):
             return self.plan.passes.run(x, substitutes, self._edits(edits, number))
 
@@ -127,7 +128,7 @@ class Call:
         """A pass of the bare model in eval mode, without a graph."""
         passes = self.plan.passes
         with evaluating(self.plan.network.model):
-            output = passes.run(x, _named(weights), [None] * len(passes.parts))
+            output = passes.run(x, by_name(weights), [None] * len(passes.parts))
         torch.clear_autocast_cache()  # casts made without gradients must not be reused
         return output
 
@@ -153,10 +154,9 @@ class Call:
             perturb = partial(
                 bound.part.perturb, strength=bound.strength, noise=bound.noise(self.number, number)
             )
-            for site, weight in bound.weights().items():
-                perturbed[site] = bound.part.change_weight(
-                    perturb, perturbed.get(site, weight), site, bound.state
-                )
+            for site in bound.weight_sites:
+                weight = bound.part.change_weight(perturb, read_weight(site, perturbed), site, bound.state)
+                perturbed.update(as_stored(site, weight, perturbed))
         return perturbed
 
     def _score(self, output: Tree, labels: Sequence[Labels]) -> dict[str, Tensor]:
@@ -188,10 +188,6 @@ def sum_of(values: Sequence[Tensor]) -> Tensor:
 
 def _same_tensors(first: Tree, second: Tree) -> bool:
     return list(map(id, tensors(first))) == list(map(id, tensors(second)))
-
-
-def _named(weights: Mapping[WeightSite, Tensor]) -> dict[str, Tensor]:
-    return {site.name: site.without_members(values) for site, values in weights.items()}
 
 
 def _tracked(values: Tensor) -> Tensor:

@@ -171,11 +171,14 @@ class Update(OnWeights):
     Attributes:
         before_step: Act on the weights at which the gradient was taken, as AdamW's decay does.
         needs_step_size: Read ``step.size``, which not every optimizer can give.
+        elementwise: Change each entry by its own value and ``step.rate`` alone, so that the shards of a
+            weight need not be gathered.
     """
 
     kind = Kind.UPDATE
     before_step: ClassVar[bool] = False
     needs_step_size: ClassVar[bool] = False
+    elementwise: ClassVar[bool] = False
 
     def update(self, weight: Tensor, strength: Tensor, step: Step) -> Tensor:
         """The new weight, which may be ``weight`` changed in place."""

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from corral.core._torch import BatchNorm, without_compile_wrapper
 from corral.core.members import Population
+from corral.core.sharding import is_sharded, sharded_modules
 from corral.core.trees import Tree, map_tensors
 from corral.errors import CorralError
 
-_NO_SHARDING = "Sharded weights are not supported; use DistributedDataParallel around the objective."
+_NO_SHARDING = "Shard the model with torch.distributed.fsdp.fully_shard (FSDP2) instead."
 _UNSUPPORTED = {
     "DistributedDataParallel": "Build the objective on the bare model, and wrap the objective instead.",
     "DataParallel": "Use DistributedDataParallel, around the objective.",
     "ScriptModule": "Pass the module from before torch.jit, or use torch.compile.",
     "FullyShardedDataParallel": _NO_SHARDING,
-    "FSDPModule": _NO_SHARDING,
     "DeepSpeedEngine": _NO_SHARDING,
 }
 
@@ -36,6 +36,9 @@ class Network:
         self._prefix = next(
             f"{name}." if name else "" for name, m in model.named_modules() if m is self.layers
         )
+        self._sharded_modules = sharded_modules(model)
+        self.sharded = bool(self._sharded_modules) or any(map(is_sharded, model.parameters()))
+        self.reshard()
         self._sole_argument = _sole_argument(self.layers)
         self._first = next(
             (layer, name) for layer in model.modules() for name, _ in layer.named_parameters(recurse=False)
@@ -56,12 +59,26 @@ class Network:
                 return layer
         return None
 
+    def reshard(self) -> None:
+        """Drop the gathered weights that FSDP2 keeps after a pass, so that layers hold their shards."""
+        for module in self._sharded_modules:
+            module.reshard()  # type: ignore[operator]
+
     def frozen_parameters(self) -> list[Tensor]:
         return [parameter for parameter in self.layers.parameters() if not parameter.requires_grad]
 
     def spare_buffers(self) -> dict[str, Tensor]:
         """Copies of the buffers, for a pass whose statistics must not be kept."""
         return {name: values.clone() for name, values in self.layers.named_buffers()}
+
+    def spare_statistics(self) -> dict[str, Tensor]:
+        """``spare_buffers`` of the batch-norm layers alone."""
+        return {
+            name: values.clone()
+            for path, layer in self.layers.named_modules()
+            if isinstance(layer, BatchNorm)
+            for name, values in layer.named_buffers(path)
+        }
 
     def with_members(self, tree: Tree) -> Tree:
         return tree if self.stacked else map_tensors(_add_member_axis, tree)
@@ -86,6 +103,22 @@ class Network:
             return self.model(*args, **kwargs)
         named = {self._prefix + name: values for name, values in substitutes.items()}
         return torch.func.functional_call(self.model, named, args, kwargs)
+
+    def holding(self, substitutes: Mapping[str, Tensor], function: Callable[[], Tree]) -> Tree:
+        """Call ``function``, which runs some of the layers, with ``substitutes`` in place."""
+        if not substitutes:
+            return function()
+        named = {f"layers.{name}": values for name, values in substitutes.items()}
+        return torch.func.functional_call(_Holder(self.layers), named, (function,))
+
+
+class _Holder(nn.Module):
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, function: Callable[[], Tree]) -> Tree:
+        return function()
 
 
 def check_model(model: object) -> None:

@@ -27,6 +27,13 @@ class Noise:
         self.device, self.seeds = device, seeds
         self._made: list[torch.Generator | None] = []
 
+    def fork(self) -> "Noise":
+        """A copy that will draw what this one is about to draw. Unseeded draws need ``RandomState`` too."""
+        twin = Noise(self.device, self.seeds)
+        copies = {id(each): each.clone_state() for each in self._made if each is not None}
+        twin._made = [copies.get(id(each)) for each in self._made]
+        return twin
+
     def _generators(self, members: int) -> list[torch.Generator | None]:
         if self.seeds is None:
             return [None] * members

@@ -20,6 +20,7 @@ from corral.core.plan import Plan
 from corral.core.recipe import Recipe
 from corral.core.regularizer import Kind, Regularizer
 from corral.core.scoring import Criterion
+from corral.core.sharding import is_sharded
 from corral.core.stepping import Stepper
 from corral.core.steps import StepSource
 from corral.core.trees import Tree, map_tensors
@@ -156,7 +157,7 @@ class Objective(nn.Module):
 
     def _traced(self, x: Tree, y: Tree, unlabelled: Tree, weight: Tensor | None) -> Tensor:
         """``_eager`` for ``torch.compile``, which gets the first pass and none of the bookkeeping."""
-        if self.model.training and (self.plan.special_passes or not self.plan.passes.surveyed):
+        if self.model.training and (self.plan.special_passes or not self.plan.passes.compilable):
             untraced(self._warn_if_compiled, True)
             return untraced(self._eager, x, y, unlabelled, weight)
         call, first = untraced(self._begin, x, y, unlabelled, weight)
@@ -257,6 +258,11 @@ class Objective(nn.Module):
 
         Parameters of the recipe's own that no attached optimizer holds are added to this one.
         """
+        if not self._network.sharded and any(map(is_sharded, self.model.parameters())):
+            raise CorralError(
+                "The model was sharded after the objective was built. Call fully_shard on the model first, "
+                "and then build the objective."
+            )
         for inner in unwrap(optimizer):
             if all(attachment.optimizer is not inner for attachment in self._attachments):
                 check_optimizer(inner, self, self.plan.bound)
@@ -276,6 +282,7 @@ class Objective(nn.Module):
                 "found.model leave a model in eval mode. Single layers may then be put back with eval()."
             )
         if self.plan.bound:
+            self._network.reshard()
             self._refresh()
             self._stepper.before(source)
 
@@ -313,7 +320,7 @@ class Objective(nn.Module):
     def get_extra_state(self) -> Tensor:
         if self._stepper.stepped:
             self._stepper.end_step()
-        return torch.tensor([self._stepper.steps, self._stepper.calls])
+        return torch.tensor([self._stepper.steps, self._stepper.calls], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         self._stepper.steps, self._stepper.calls = state.tolist()

@@ -4,11 +4,14 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from corral.core.backends import is_compiled, uncompiled
+from corral.core._torch import is_compiled
+from corral.core.backends import uncompiled
 from corral.core.bound import Bound
-from corral.core.hooks import Hooks, Listener, refuse_checkpointing
+from corral.core.checkpointing import BlockRecorder, Edits, watching_blocks
+from corral.core.hooks import Hooks, Listener
 from corral.core.layout import trace_layout
 from corral.core.network import Network
 from corral.core.regularizer import Kind
@@ -16,13 +19,14 @@ from corral.core.selectors import ActivationSite
 from corral.core.trees import Tree
 from corral.errors import CorralError
 
-Edit = Callable[[Tensor], Tensor]
-Edits = Sequence[Edit | None]
-"""What to do at each part's sites in one pass, in the order of ``Passes.parts``."""
-
 
 class Passes:
-    """Owns the hooks. Each ``run`` is one forward pass."""
+    """Owns the hooks. Each ``run`` is one forward pass.
+
+    Attributes:
+        surveyed: Whether the first pass, which settles the sites, has run.
+        checkpointed: Whether the latest pass with gradients met a checkpointed block.
+    """
 
     def __init__(self, network: Network, parts: Sequence[Bound]) -> None:
         self.network = network
@@ -38,29 +42,59 @@ class Passes:
         self._install_hooks()
         self.hooked = bool(self._swapped or self._sites)
         self.surveyed = not self.hooked
+        self.checkpointed = False
+        self._of_terms = [bound.kind is Kind.LOSS_TERM for bound in self.parts]
+        has_terms = any(bound.kind is Kind.LOSS_TERM for bound in parts)
+        self._watches_blocks = (self.hooked or has_terms) and not network.stacked
+
+    @property
+    def compilable(self) -> bool:
+        """Whether the next pass can do without the bookkeeping that a compiled graph cannot hold."""
+        return self.surveyed and not self.checkpointed
 
     def run(self, x: Tree, substitutes: Mapping[str, Tensor], edits: Edits) -> Tree:
         """Run the model, with ``substitutes`` in place of the tensors that they name."""
+        if not self._watches_blocks or torch.compiler.is_compiling():
+            return self._run(x, substitutes, edits)
+        recorder = BlockRecorder(self.network, edits, self._of_terms, partial(self._rerun, substitutes))
+        with watching_blocks(recorder):
+            output = self._run(x, substitutes, edits)
+        if torch.is_grad_enabled():
+            self.checkpointed = recorder.saw_block
+        if self.checkpointed:  # any other recomputation belongs to a pass of the bare model
+            self.hooks.state.ran_last = False
+        return output
+
+    def _run(self, x: Tree, substitutes: Mapping[str, Tensor], edits: Edits) -> Tree:
         if not self.hooked:
             return self.network(x, substitutes)
         if not self.surveyed:
             return self._survey(x, substitutes, edits)
-        output = self._run(x, substitutes, partial(self._listen, edits))
-        if self.parts and not self.hooks.relay.heard and is_compiled(self.network.model):
+        output = self._run_with(x, substitutes, partial(self._listen, edits))
+        if self.parts and not self.hooks.state.heard and is_compiled(self.network.model):
             raise CorralError(
                 "torch.compile is running a graph that it built before the objective's hooks were there, so "
                 "the recipe would do nothing. Call torch.compiler.reset() after building the objective."
             )
         return output
 
-    def _run(self, x: Tree, substitutes: Mapping[str, Tensor], listener: Listener) -> Tree:
-        relay = self.hooks.relay
-        relay.listener, relay.surveying = listener, not self.surveyed
-        relay.heard, relay.ran_last = False, True
+    def _run_with(self, x: Tree, substitutes: Mapping[str, Tensor], listener: Listener) -> Tree:
+        state = self.hooks.state
+        state.listener, state.heard, state.ran_last = listener, False, True
         try:
             return self.network(x, substitutes)
         finally:
-            relay.listener = None
+            state.listener = None
+
+    def _rerun(self, substitutes: Mapping[str, Tensor], edits: Edits, block: Callable[[], Tree]) -> Tree:
+        """Recompute one checkpointed block of an earlier pass."""
+        state = self.hooks.state
+        before, state.listener = state.listener, partial(self._listen, edits)
+        try:
+            # Batch norm's statistics have already taken this batch in.
+            return self.network.holding({**self.network.spare_statistics(), **substitutes}, block)
+        finally:
+            state.listener = before
 
     def _listen(self, edits: Edits, site: int, activation: Tensor) -> Tensor:
         for part in self._parts_at[site]:
@@ -93,7 +127,7 @@ class Passes:
             return self._listen(edits, index, activation)
 
         with uncompiled():
-            output = self._run(x, substitutes, listen)
+            output = self._run_with(x, substitutes, listen)
         for bound in self.parts:
             if reached.isdisjoint(bound.activation_sites):
                 raise _does_nothing(bound)
@@ -107,7 +141,6 @@ class Passes:
 
     def _install_hooks(self) -> None:
         self._sites = list(dict.fromkeys(site for bound in self.parts for site in bound.activation_sites))
-        _check_hookable(self.network.layers, self._swapped | {site.layer: site.name for site in self._sites})
         self.hooks = Hooks(self._sites, ((name, layer) for layer, name in self._swapped.items()))
         chosen = [set(bound.activation_sites) for bound in self.parts]
         self._parts_at = [[part for part, own in enumerate(chosen) if site in own] for site in self._sites]
@@ -118,16 +151,3 @@ def _does_nothing(bound: Bound) -> CorralError:
         f"{bound.part!r} would do nothing: of {bound.site_names()}, the model called none as a "
         f"hidden layer. Choose others with on=."
     )
-
-
-def _check_hookable(model: nn.Module, watched: Mapping[nn.Module, str]) -> None:
-    for block in model.modules() if watched else ():
-        # Hugging Face marks the blocks that it recomputes, so those are refused before any pass.
-        if getattr(block, "gradient_checkpointing", False) and _is_checkpointed_block(block):
-            for layer in block.modules():
-                if layer in watched:
-                    raise refuse_checkpointing(watched[layer])
-
-
-def _is_checkpointed_block(block: nn.Module) -> bool:
-    return any(base.__name__ == "GradientCheckpointingLayer" for base in type(block).__mro__)

@@ -1,6 +1,7 @@
 """What happens around an optimizer step: updates, projections, state and the average."""
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -10,7 +11,10 @@ from corral.core.averaging import RunningMean
 from corral.core.bound import Bound
 from corral.core.plan import Plan
 from corral.core.regularizer import Kind
+from corral.core.selectors import WeightSite
+from corral.core.sharding import is_sharded, local_shard
 from corral.core.steps import Step, StepSource
+from corral.core.weights import ComputedSite, read_weight, write_weight
 
 
 class Stepper:
@@ -72,21 +76,25 @@ class Stepper:
 @torch.no_grad()
 def _project(parts: list[Bound]) -> None:
     for bound in parts:
-        for site, weight in bound.weights().items():
-            project = partial(bound.part.project, strength=bound.strength, site=site)
-            _assign(weight, bound.part.change_weight(project, weight, site, bound.state))
+        for site in bound.weight_sites:
+            _change(bound, site, partial(bound.part.project, strength=bound.strength, site=site))
 
 
 @torch.no_grad()
 def _update(parts: list[Bound], source: StepSource) -> None:
     for bound in parts:
+        by_shard = bound.part.elementwise and bound.state is None
         for site in bound.weight_sites:
-            if source.moves(parameter := site.parameter):
-                weight = site.with_members(parameter)
-                update = partial(bound.part.update, strength=bound.strength, step=Step(site, source))
-                _assign(weight, bound.part.change_weight(update, weight, site, bound.state))
+            if not source.moves(parameter := site.parameter):
+                continue
+            update = partial(bound.part.update, strength=bound.strength, step=Step(site, source))
+            if by_shard and is_sharded(parameter) and not isinstance(site, ComputedSite):
+                shard = site.with_members(local_shard(parameter))
+                shard.copy_(update(shard))
+            else:
+                _change(bound, site, update)
 
 
-def _assign(weight: Tensor, values: Tensor) -> None:
-    if values is not weight:
-        weight.copy_(values)
+def _change(bound: Bound, site: WeightSite, change: Callable[[Tensor], Tensor]) -> None:
+    weight = read_weight(site)
+    write_weight(site, bound.part.change_weight(change, weight, site, bound.state), weight)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from corral.core.precision import widen
 from corral.core.selectors import WeightSite
+from corral.core.sharding import gathered, is_sharded
 from corral.errors import CorralError
 
 
@@ -73,6 +74,8 @@ class TorchSteps:
         if isinstance(optimizer, torch.optim.SGD):
             return rate * (1 - group["dampening"]) / (1 - group["momentum"]) if group["momentum"] else rate
         state = optimizer.state[parameter]
+        if is_sharded(parameter):
+            state = {name: gathered(values) for name, values in state.items() if name != "exp_avg"}
         if isinstance(optimizer, torch.optim.Adam):
             second_moment = widen(state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"])
             bias = group["betas"][1] ** state["step"].to(second_moment.dtype)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from corral.core.batch import Batch, Labels
 from corral.core.bound import Bound, member_strengths
+from corral.core.checkpointing import Edit
 from corral.core.members import member_sum, per_member
 from corral.core.modes import in_modes
 from corral.core.noise import Noise
-from corral.core.passes import Edit
 from corral.core.precision import autocast_dtype, widen
 from corral.core.regularizer import Kind
 from corral.core.scoring import Criterion, of_task

@@ -1,6 +1,7 @@
 """Any modules of one shape as a population."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from corral.core import Population
+from corral.core._torch import SpectralNorm, parameter_table
 from corral.errors import CorralError
 
 
@@ -32,8 +34,12 @@ class Stack(Population):
             raise CorralError(
                 f"Stack needs one or more modules of one shape, but the {len(shapes)} given are not."
             )
-        if any(isinstance(layer, nn.RNNBase) for layer in modules[0].modules()):
-            raise CorralError("torch cannot stack recurrent layers. Train these members one at a time.")
+        for name, layer in modules[0].named_modules():
+            if reason := _why_unstackable(layer):
+                raise CorralError(
+                    f"torch cannot stack {reason}, such as {name or 'this model'!r}. "
+                    f"Train these members one at a time."
+                )
         self.size = len(modules)
         self.template = _copy_with(modules[0], lambda name: torch.stack([member[name] for member in members]))
 
@@ -74,6 +80,18 @@ class _OutsideVmap(torch.autograd.Function):
         info: Any, axes: Any, activation: Tensor, function: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, int]:
         return function(activation.movedim(axes[0], 0)), 0
+
+
+def _why_unstackable(layer: nn.Module) -> str | None:
+    if isinstance(layer, nn.RNNBase):
+        return "recurrent layers"
+    # torch's pruning and its older norms keep the weight that they compute as a plain attribute.
+    stored = [name.rpartition("_")[0] for name, _ in layer.named_parameters(recurse=False)]
+    if isinstance(layer, SpectralNorm) or any(isinstance(vars(layer).get(name), Tensor) for name in stored):
+        return "layers that are pruned, spectral-normed or under nn.utils.weight_norm"
+    if type(parameter_table(layer)) not in (dict, OrderedDict):
+        return "layers that share a transposed weight"
+    return None
 
 
 def _named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -1,13 +1,12 @@
 """Muon for the filters of an ordinary convolutional network."""
 
 from collections.abc import Iterable
-from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from corral.training.optimizer import NEWTON_SCHULZ
+from corral.training.optimizer import orthogonalize
 
 _NEWTON_SCHULZ_STEPS = 3
 
@@ -47,18 +46,5 @@ def _unit_step(direction: Tensor) -> Tensor:
     if direction.ndim != 4:
         return direction / (direction.square().mean().sqrt() + 1e-12)
     filters = direction.movedim(1, -1)  # contiguous for channels-last weights
-    return _orthogonalized(filters.reshape(len(filters), -1)).reshape(filters.shape).movedim(-1, 1)
-
-
-def _orthogonalized(matrix: Tensor) -> Tensor:
-    """Newton–Schulz iteration on the Gram matrix, which halves the work for one as wide as a filter bank."""
-    a, b, c = NEWTON_SCHULZ
-    gram = matrix @ matrix.T
-    square_norm = gram.trace() + 1e-24
-    gram, factors = gram / square_norm, []
-    for remaining in reversed(range(_NEWTON_SCHULZ_STEPS)):
-        factors.append(torch.addmm(gram, gram, gram, beta=b, alpha=c))
-        factors[-1].diagonal().add_(a)
-        if remaining:
-            gram = factors[-1] @ gram @ factors[-1]
-    return (reduce(torch.mm, reversed(factors)) * square_norm.rsqrt()) @ matrix
+    matrix = filters.reshape(1, len(filters), -1)
+    return orthogonalize(matrix, _NEWTON_SCHULZ_STEPS).reshape(filters.shape).movedim(-1, 1)

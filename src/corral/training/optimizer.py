@@ -14,7 +14,7 @@ from corral.core import Objective, per_member
 from corral.core._torch import adam_directions, add_products
 from corral.core.steps import adam_step_size
 
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
     """Push the singular values of each matrix towards 1 by Newton–Schulz iteration."""
     if not matrices.is_contiguous() and matrices.mT.is_contiguous():
         return orthogonalize(matrices.mT, steps).mT
-    a, b, c = NEWTON_SCHULZ
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
     wide = matrices.shape[1] <= matrices.shape[2]
     x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).add_(1e-12)
     for _ in range(steps):
