@@ -87,12 +87,9 @@ def test_far_out_values_are_clipped_and_counted():
         ("v", [7] * N, "ignored"),
         ("v", [1.0, None] * 30, "number"),
         ("v", np.arange(1, N + 1), "ignored"),
-        ("customerID", RNG.permutation(N) * 977, "ignored"),
         ("v", [f"k{i}x" for i in range(N)], "ignored"),
         ("v", np.arange(1950, 1950 + N), "number"),
-        ("day", np.arange(N), "number"),
         ("price", RNG.permutation(N) * 977, "number"),
-        ("store_id", np.arange(N) % 5, "category"),
         ("v", ["01234", "90210", "00501"] * 20, "category"),
         ("v", ["0", "1", "2", "3+"] * 15, "category"),
         ("v", pd.Categorical([1, 2, 3] * 20), "category"),
@@ -120,22 +117,21 @@ def test_an_arrays_counting_column_is_kept():
 def test_one_typo_leaves_numbers_numeric_and_is_reported(values):
     texts = [str(value) for value in values]
     texts[2] = "1O"
-    column = column_of(texts)
-    assert column.kind == "number"
-    assert "'1O' in row 3" in column.note
-    assert "--categorical" in column.warning
+    frame = pd.DataFrame({"v": texts})
+    assert column_of(texts).kind == "number"
+    assert Schema.infer(frame).apply(frame).examples == {"v": (2, "1O")}
     assert column_of(texts, categorical=["v"]).kind == "category"
-    assert column_of(texts, na_values="1O").warning is None
+    assert not Schema.infer(frame, na_values="1O").apply(frame).unreadable
 
 
-def test_a_numeric_marker_is_a_gap_however_it_is_spelled():
+def test_a_numeric_marker_is_missing_however_it_is_spelled():
     schema = Schema.infer(pd.DataFrame({"x": [1, 2, 3, -200]}), na_values=[-200])
     for cell in (-200, -200.0, "-200", "-200,0"):
         assert np.isnan(schema.apply(pd.DataFrame({"x": [cell]})).numbers).all()
 
 
-def test_codes_go_by_count_and_lone_levels_are_not_stored():
-    levels = ["top"] * 9 + ["second"] * 5 + [f"pair{i // 2}" for i in range(24)] + ["secret"]
+def test_codes_go_by_count_and_rare_levels_are_not_stored():
+    levels = ["top"] * 9 + ["second"] * 5 + [f"trio{i // 3}" for i in range(36)] + ["secret"] * 2
     schema = Schema.infer(pd.DataFrame({"c": levels}))
     features = schema.apply(pd.DataFrame({"c": [None, "new", "secret", " TOP ", "second"]}))
     assert features.codes.ravel().tolist() == [0, 1, 1, 2, 3]
@@ -159,7 +155,7 @@ def test_codes_go_by_count_and_lone_levels_are_not_stored():
     ],
 )
 def test_a_value_is_encoded_alike_in_any_dtype(training, spellings):
-    schema = Schema.infer(pd.DataFrame({"v": training}))
+    schema = Schema.infer(pd.concat([pd.DataFrame({"v": training})] * 3))
     encoded = [schema.apply(pd.DataFrame({"v": [value] * n})) for value in spellings for n in (1, 20)]
     for features in encoded:
         assert_same(features[:1], encoded[0])

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from corral.cli.terminal import complain, say, say_rows
+from corral.cli.terminal import say, say_rows
 from corral.data.cells import counted, quoted
 from corral.data.roles import TrainingTable
 
@@ -26,8 +26,6 @@ def say_table(path: Path, table: TrainingTable) -> None:
         say(f"Target {target.name!r}: {target.task}{classes} ({target.reason}; --task overrides)")
     if table.unlabelled:
         say(f"Found {counted(table.unlabelled, 'unlabelled row')}, to use if validation shows a gain.")
-    for warning in table.warnings:
-        complain(f"Warning: {warning}")
 
 
 def say_outcome(estimator: Any) -> None:

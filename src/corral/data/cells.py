@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
@@ -13,15 +14,17 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 GAP_MARKERS = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "\\n"})
-# These can be real categories, so they are gaps only among numbers and dates.
+# These can be real categories, so they mean a missing value only among numbers and dates.
 MEASUREMENT_GAP_MARKERS = GAP_MARKERS | {
     *("none", "nil", "missing", "unknown", "n.a.", "-", "--", "---", ".", ".."),
     *("#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),
 }
 
+MIN_SAVED_ROWS = 3  # rarer text is never saved, as it could identify someone
 REAL_TYPES = (int, float, Decimal, np.integer, np.floating)
 
 _WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)[.,]0{1,2}")
+_GENOTYPE = re.compile(r"(?:([a-z])/?\1+ ?)+")
 _PLAIN_PUNCTUATION = str.maketrans("‘’“”–—", "''\"\"--")
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
 
@@ -47,8 +50,22 @@ def level_key(text: str) -> str:
     return whole[1] if whole else key
 
 
+def bare_key(text: str) -> str:
+    """Like `level_key`, and without quotes around it or a stop after it: "Male." is "male"."""
+    key = level_key(text)
+    return key.rstrip(".,; ").strip("'\"") or key
+
+
+def case_matters(texts: Iterable[str]) -> bool:
+    """Whether case tells values apart: nothing else does, or they are an alphabet or genotypes like Aa."""
+    spellings = Counter(text.casefold() for text in set(map(tidy, texts)))
+    shared = [key for key, count in spellings.items() if count > 1]
+    is_alphabet = sum(len(key) == 1 for key in shared) > 6
+    return bool(shared) and (len(spellings) == 1 or is_alphabet or all(map(_GENOTYPE.fullmatch, shared)))
+
+
 def cell_text(value: Any) -> str:
-    """One cell as text; a gap is empty."""
+    """One cell as text; a missing value is empty."""
     if isinstance(value, str):
         return value if value.isascii() else value.encode(errors="replace").decode()
     if isinstance(value, bytes):
@@ -73,6 +90,14 @@ def distinct_texts(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     index, values = pd.factorize(array)
     texts = [cell_text(value) for value in (values if column.dtype.kind == "f" else values.tolist())]
     return np.where(index < 0, len(texts), index), [*texts, ""]
+
+
+def text_counts(index: np.ndarray, texts: list[str]) -> Counter[str]:
+    """How many rows have each text, tidied, given the result of `distinct_texts`."""
+    counts: Counter[str] = Counter()
+    for text, count in zip(texts, np.bincount(index, minlength=len(texts)).tolist(), strict=True):
+        counts[tidy(text)] += count
+    return +counts
 
 
 def arrow_text(column: pd.Series) -> "pa.Array":
@@ -105,5 +130,5 @@ def quoted(values: Iterable[object], limit: int = 5) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """A count with its noun: "1 gap", "2 gaps"."""
+    """A count with its noun: "1 row", "2 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

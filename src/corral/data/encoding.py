@@ -12,7 +12,8 @@ from corral.data.features import Features
 _BINS = 128
 _SOFT_LIMIT = 3.0
 _SPREAD, _LEAST_DEVIATION = 0.8, 0.4
-_FLAGS_IN_ALL, _FEWEST_FLAGS, _MOST_FLAGS = 512, 4, 64
+_FLAGS_IN_ALL = 512
+_FEWEST_FLAGS, _MOST_FLAGS = 4, 64  # for one column
 _SAMPLE_ROWS = 50_000
 _BLOCK_CELLS = 1_000_000
 
@@ -21,11 +22,11 @@ class Encoded(NamedTuple):
     """Rows for a network, as arrays or tensors.
 
     Attributes:
-        numbers: float32: softly clipped and standardised, with the median for a gap. The columns
-            that have a position come first.
+        numbers: float32: softly clipped and standardised, with the median for a missing value. The
+            columns that have a position come first.
         positions: float32: for each column of more than two values, the middle of the value's
             bin, on a scale from -1 to 1.
-        flags: bool: one for each column that had gaps in training, and for each common category.
+        flags: bool: one for each column that had missing values in training, and for each common category.
         codes: int32: the categorical columns that have too many levels for flags alone.
     """
 
@@ -54,7 +55,7 @@ class Encoder:
         centre, scale: Standardise each of them after clipping.
         edges: For each binned column, the edges between its bins, padded with infinity.
         ranks: For each of its bins, the normal quantile of the rank of its rows, standardised.
-        gappy: The numeric columns that get a flag for gaps.
+        gappy: The numeric columns that get a flag for missing values.
         flagged: [2, flags]: the categorical column and the code of each other flag.
         embedded: [2, columns]: the index and the number of codes of each column with many levels.
     """
@@ -111,11 +112,11 @@ class Encoder:
         flags = np.empty((rows, layout.flags), bool)
         step = max(_BLOCK_CELLS // (1 + layout.numbers + layout.flags), 1000)
         for block in (slice(start, start + step) for start in range(0, rows, step)):
-            gaps = np.isnan(features.numbers[block])
-            values = np.where(gaps, 0, features.numbers[block])[:, self.order]
+            missing = np.isnan(features.numbers[block])
+            values = np.where(missing, 0, features.numbers[block])[:, self.order]
             numbers[block] = (_soft_clip(values) - self.centre) * self.scale
             positions[block] = self._positions(values[:, : len(self.edges)])
-            flags[block] = self._flags(gaps, features.codes[block])
+            flags[block] = self._flags(missing, features.codes[block])
         return Encoded(numbers, positions, flags, np.ascontiguousarray(features.codes[:, self.embedded[0]]))
 
     def _positions(self, values: np.ndarray) -> np.ndarray:
@@ -133,12 +134,12 @@ class Encoder:
         missing = 2 ** self.edges.shape[1].bit_length() - self.edges.shape[1]
         return np.pad(self.edges, ((0, 0), (0, missing)), constant_values=np.inf)
 
-    def _flags(self, gaps: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    def _flags(self, missing: np.ndarray, codes: np.ndarray) -> np.ndarray:
         columns, limit = self._flag_of_code.shape
         raised = self._flag_of_code[np.arange(columns), np.minimum(codes[:, :columns], limit - 1)]
         flags = np.zeros((len(codes), self.layout.flags + 1), bool)  # the spare one takes codes with no flag
         flags[np.arange(len(codes))[:, None], raised] = True
-        flags[:, : len(self.gappy)] = gaps[:, self.gappy]
+        flags[:, : len(self.gappy)] = missing[:, self.gappy]
         return flags[:, :-1]
 
 

@@ -14,11 +14,13 @@ class Features:
     """Scaled numbers and category codes, with counts by column name of what was odd about the rows.
 
     Attributes:
-        numbers: float32 [rows, p]; NaN is a gap and all else is finite.
-        codes: int32 [rows, c]; 0 is a gap, 1 a rare or unseen level, 2 and up the levels by falling count.
+        numbers: float32 [rows, p]; NaN is a missing value and all else is finite.
+        codes: int32 [rows, c]; 0 is missing, 1 a rare or unseen level, 2 and up the levels by falling count.
         unseen: cells whose category the schema does not hold, being new or too rare in training.
         far_out: cells further outside the training range than that range is wide. They are clipped there.
-        unreadable: cells of a number or date column that were neither, and became gaps.
+        unreadable: cells of a number or date column that were neither, and count as missing.
+        examples: the first such cell of each column, as its row and its text.
+        doubts: a sentence on each column that may not have been read as it was meant.
     """
 
     numbers: np.ndarray
@@ -26,6 +28,8 @@ class Features:
     unseen: dict[str, int] = field(default_factory=dict)
     far_out: dict[str, int] = field(default_factory=dict)
     unreadable: dict[str, int] = field(default_factory=dict)
+    examples: dict[str, tuple[int, str]] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -75,7 +75,7 @@ def lone_row(frame: pd.DataFrame) -> list[Any] | None:
 
 
 def floats_at(frame: pd.DataFrame, positions: list[int]) -> np.ndarray:
-    """Numeric columns as one float64 array, with NaN for gaps."""
+    """Numeric columns as one float64 array, with NaN for missing values."""
     if positions != list(range(frame.shape[1])):
         frame = frame.take(positions, axis=1)
     return frame.to_numpy(np.float64, na_value=np.nan)

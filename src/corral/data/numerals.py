@@ -1,20 +1,21 @@
-"""Numbers written as text: decimal commas, thousands separators, currency and per cent."""
+"""Numbers written as text: decimal commas, thousands separators, currency, per cent and units."""
 
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from corral.data.cells import arrow_text, level_key, spread_rows
-from corral.data.spelling import Parsed, Spelling
+from corral.data.cells import MIN_SAVED_ROWS, arrow_text, distinct_texts, fold, level_key, spread_rows
+from corral.data.spelling import TRUTH_WORDS, Parsed, Spelling
 from corral.errors import CorralError
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-TRUTH_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+T = TypeVar("T")
 
 _WORDS = TRUTH_WORDS | {"inf": np.inf, "infinity": np.inf, "-inf": -np.inf, "-infinity": -np.inf}
 _SPACE = " \t\r\n\u00a0\u202f\u2009\u200b\ufeff"
@@ -22,6 +23,11 @@ _FULL_WIDTH = str.maketrans(
     "０１２３４５６７８９．，＋－％￥", "0123456789.,+-%¥"
 )  # not NFKC, which makes 22 of 2²
 _DECORATION = f"[{_SPACE}$€£¥₹₩₽₺₪฿₫₱₦%]"
+# A currency such as "CHF " or "R$" before a number, or a unit such as "kg" or "m/s²" after it.
+_WITH_UNIT = re.compile(
+    r"\s*(?P<before>[A-Z]{3} |[A-Z]{1,2}\$)?(?P<number>[-+−$€£¥ ]*[\d.,'’\s]*\d)\s*"
+    r"(?P<after>(?:[^\W\d_]|[°℃℉‰\"/])[^\d,;]{0,14}[23]?)?\s*"
+)
 
 
 def _pattern(mark: str, exponent: str = r"([eE][-+]?\d+)?") -> str:
@@ -54,7 +60,7 @@ def read_numbers(column: pd.Series, spelling: Spelling) -> Parsed:
 
 
 def _cast_plain(text: "pa.Array", mark: str, spelling: Spelling) -> np.ndarray | None:
-    """The fast path, for a column of bare numbers and the usual gaps."""
+    """The fast path, for a column of bare numbers and the usual markers."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -116,15 +122,69 @@ def decimal_shown(column: pd.Series) -> str | None:
     if shown := _vote(text[:100].drop_null().to_pylist(), quorum=10):
         return shown
     text = text.filter(pc.or_(pc.match_substring(text, "."), pc.match_substring(text, ",")))
+    # A stray 2,5 must not turn a column of numbers like 1.234 into thousands.
+    quorum = max(1, min(10, 0.1 * _matches(text[:100], _either_way(".")).sum()))
     if len(text) > 100:
         text = text.filter(~_matches(text, _either_way(".,")))
-    return _vote(text.take(np.arange(len(text))[spread_rows(len(text), 1000)]).to_pylist(), quorum=1)
+    proofs = text.take(np.arange(len(text))[spread_rows(len(text), 1000)]).to_pylist()
+    return _vote(proofs, quorum) or ("." if _vote(proofs, 1) == "." else None)
 
 
-def _vote(texts: Sequence[str], quorum: int) -> str | None:
+def table_decimal(columns: Iterable[pd.Series]) -> str | None:
+    """The decimal mark that a table's columns of written numbers prove, for those that show none."""
+    return consensus(_decimal_for_others(column.iloc[:20_000]) for column in columns)
+
+
+def consensus(votes: Iterable[T | None]) -> T | None:
+    """The convention that most columns show, or None if none or a tie."""
+    ranked = Counter(vote for vote in votes if vote is not None).most_common()
+    return None if not ranked or (len(ranked) > 1 and ranked[0][1] == ranked[1][1]) else ranked[0][0]
+
+
+def _decimal_for_others(column: pd.Series) -> str | None:
+    """Commas say nothing of other columns if they are scarce, or may list the column's values, as 2,3 may."""
+    if (mark := decimal_shown(column)) != ",":
+        return mark
+    texts = arrow_text(column).drop_null()[:1000].to_pylist()
+    marked = [text for text in texts if "," in text or "." in text]
+    items, lone = [text.split(",") for text in marked], set(texts)
+    are_lists = all(parts == sorted(set(parts)) and lone.issuperset(parts) for parts in items)
+    return None if are_lists or len(marked) < 0.2 * len(texts) else mark
+
+
+def _vote(texts: Sequence[str], quorum: float) -> str | None:
     point, comma = (re.compile(_pattern(mark, exponent="")).match for mark in ".,")
     lead = sum(bool(point(text)) - bool(comma(text)) for text in texts)
     return "." if lead >= quorum else "," if lead <= -quorum else None
+
+
+def split_unit(text: str) -> tuple[str, str]:
+    """A cell's number and its unit, in a form that is the same for "1 day" and "2 Days"."""
+    match = _WITH_UNIT.fullmatch(text)
+    if match is None or (match["before"] and match["after"]):
+        return text, ""
+    unit = fold(match["before"] or match["after"] or "").rstrip(".")
+    return match["number"], unit[:3] if unit.isalpha() else unit
+
+
+def units_shown(column: pd.Series) -> list[str]:
+    """The recurring units of a column of many different numbers with units, commonest first."""
+    probe = column.iloc[spread_rows(len(column), 1000)]
+    cells = [split_unit(text) for text in set(distinct_texts(probe)[1]) if re.search(r"\d", text)]
+    units = Counter(unit for _, unit in cells if unit)
+    if len(cells) <= 10 or units.total() < 0.5 * len(cells):
+        return []
+    ranked = sorted(units, key=lambda unit: (-units[unit], unit))
+    return [unit for unit in ranked if units[unit] >= max(MIN_SAVED_ROWS, 0.1 * len(cells))]
+
+
+def without_unit(column: pd.Series, unit: str | None) -> pd.Series:
+    """The cells with that unit taken off. Any other unit stays, and makes its cell unreadable."""
+    if unit is None or is_numeric(column.dtype):
+        return column
+    index, texts = distinct_texts(column)
+    bare = [parts[0] if (parts := split_unit(text))[1] == unit else text for text in texts]
+    return pd.Series(np.array(bare, object)[index], name=column.name, dtype="string")
 
 
 def _either_way(marks: str) -> str:
@@ -146,7 +206,7 @@ def refuse_doubtful(column: pd.Series, marks: str = ",") -> None:
     if cell := first_doubtful(column, marks):
         raise CorralError(
             f"Column {str(column.name)!r} has {cell!r}, and nothing in the table shows whether that mark "
-            "separates decimals or thousands. Pass --decimal . or --decimal , to name the decimal mark."
+            "separates decimals or thousands. Name the decimal mark with --decimal (decimal= in Python)."
         )
 
 

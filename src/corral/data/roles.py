@@ -1,7 +1,6 @@
 """A training file split by role: inputs, targets, groups and times."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,16 +9,13 @@ import numpy as np
 import pandas as pd
 
 from corral.data.cells import quoted
-from corral.data.diagnostics import diagnose
 from corral.data.files import FileOptions, read_table
 from corral.data.frames import find_columns, names_of
-from corral.data.markers import suspect_markers
+from corral.data.numerals import decimal_shown, is_numeric
 from corral.data.schema import Schema
-from corral.data.splits import time_values
-from corral.data.targets import Target, read_target
+from corral.data.splits import read_times
+from corral.data.targets import Target, read_target, target_columns
 from corral.errors import CorralError
-
-_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,7 @@ class Roles:
 
 @dataclass(frozen=True)
 class TrainingTable:
-    """What an estimator's ``fit`` takes, with plain words on how it was read and on what looks wrong."""
+    """What an estimator's ``fit`` takes, with plain words on how it was read."""
 
     X: pd.DataFrame
     schema: Schema
@@ -47,7 +43,6 @@ class TrainingTable:
     file_columns: list[str]
     has_header: bool
     notes: list[str]
-    warnings: list[str]
 
     @property
     def unlabelled(self) -> int:
@@ -56,8 +51,12 @@ class TrainingTable:
 
     @property
     def y(self) -> pd.Series | pd.DataFrame:
-        columns = {target.name: _typed(target) for target in self.targets}
-        return pd.DataFrame(columns).squeeze(axis="columns")
+        return target_columns(self.targets).squeeze(axis="columns")
+
+    @property
+    def target_notes(self) -> list[str]:
+        """Why each target has its task."""
+        return [f"The task for {target.name!r} is {target.task}: {target.reason}." for target in self.targets]
 
 
 def read_training_table(
@@ -91,29 +90,29 @@ def read_training_table(
             f"Check --drop, or pass --delimiter if the file has more."
         )
     tasks: Sequence[str | None] = list(roles.tasks) or [None]
-    targets = [
-        read_target(frame[name], tasks[index % len(tasks)], na_values=na_values, decimal=table.decimal)
-        for index, name in enumerate(target_names)
-    ]
-    kinds = {"categorical": roles.categorical, "numeric": roles.numeric}
-    schema = Schema.infer(X, na_values=na_values, day_first=day_first, decimal=table.decimal, **kinds)
+    targets = []
+    for index, name in enumerate(target_names):
+        cells, task = frame[name], tasks[index % len(tasks)]
+        own_mark = decimal or (None if is_numeric(cells.dtype) else decimal_shown(cells))
+        targets.append(
+            read_target(cells, task, na_values=na_values, decimal=own_mark or table.decimal, inputs=X)
+        )
+    schema = Schema.infer(
+        X,
+        target_columns(targets),
+        na_values=na_values,
+        day_first=day_first,
+        decimal=table.decimal,
+        categorical=roles.categorical,
+        numeric=roles.numeric,
+    )
     groups = frame[find(grouping)[0]] if grouping else None
     times = None
     if roles.time is not None:
         (name,) = find([roles.time])
         shown = next((column.day_first for column in schema.columns if column.name == name), None)
-        times = time_values(frame[name], day_first=shown if day_first is None else day_first)
-
-    features, validated = schema.apply(X), bool(grouping or roles.time)
-    findings = [each for target in targets for each in diagnose(schema, features, target)]
-    suspicions = dict.fromkeys(each.message for each in findings if each.kind == "leak" or not validated)
-    amounts = pd.DataFrame({each.name: each.values for each in targets if each.task == "regression"})
-    markers = suspect_markers(
-        pd.concat([X.select_dtypes(["integer", "floating"], "timedelta"), amounts], axis=1),
-        schema.spelling.na_values,
-    )
-    warnings = [*schema.warnings, *markers, *suspicions]
-    return TrainingTable(X, schema, targets, groups, times, names, table.has_header, table.notes, warnings)
+        times = read_times(frame[name], day_first=shown if day_first is None else day_first)
+    return TrainingTable(X, schema, targets, groups, times, names, table.has_header, table.notes)
 
 
 def _check_roles(roles: Roles, names: list[str]) -> None:
@@ -129,13 +128,3 @@ def _check_roles(roles: Roles, names: list[str]) -> None:
         raise CorralError(
             "Rows are held out by --group or by --time-column, but both were given. Choose one."
         )
-
-
-def _typed(target: Target) -> Any:
-    """Labels that are plain integers become integers, as a caller in Python expects them back."""
-    if target.task == "regression":
-        return target.values
-    labels = pd.Categorical(target.values, target.classes)
-    if all(_PLAIN_INTEGER.fullmatch(label) for label in target.classes):
-        return labels.rename_categories([int(label) for label in target.classes])
-    return labels

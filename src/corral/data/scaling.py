@@ -1,6 +1,7 @@
 """Robust scaling of all numeric columns at once."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class Scaling:
 
     @classmethod
     def fit(cls, values: np.ndarray) -> "Scaling":
-        """Measure float64 [rows, p], ignoring gaps and infinities.
+        """Measure float64 [rows, p], ignoring missing values and infinities.
 
         The spread is the interquartile range. Where that is zero it is the mean distance from the median
         of the values that differ from it, so a rare flag becomes 0 or 1.
@@ -41,6 +42,11 @@ class Scaling:
         spread[flat] = (distances / np.maximum((distances > 0).sum(axis=0), 1)).sum(axis=0)
         return cls(centre, np.where(spread > 0, spread, 1.0), low, high)
 
+    @cached_property
+    def scaled_range(self) -> np.ndarray:
+        """[2, p]: each column's least and greatest training value, as the features hold them."""
+        return self.apply(np.stack([self.low, self.high]), np.arange(len(self.low)))[0].astype(np.float32)
+
     def apply(self, values: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Scale float64 [rows, len(columns)], and count each column's far-out values."""
         low, high, spread = self.low[columns], self.high[columns], self.spread[columns]
@@ -55,7 +61,7 @@ class Scaling:
 
 
 def _quartiles(ordered: np.ndarray) -> np.ndarray:
-    """[3, p] from columns sorted with their gaps last; `np.nanquantile` would loop over the columns."""
+    """[3, p] from columns sorted with NaN last; `np.nanquantile` would loop over the columns."""
     last = np.maximum(np.count_nonzero(~np.isnan(ordered), axis=0) - 1, 0)
     position = np.array([[0.25], [0.5], [0.75]]) * last
     below = np.take_along_axis(ordered, np.floor(position).astype(int), axis=0)

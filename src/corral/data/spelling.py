@@ -1,5 +1,7 @@
 """The conventions by which a table's text is read."""
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,10 +11,15 @@ import numpy as np
 from corral.data.cells import GAP_MARKERS, MEASUREMENT_GAP_MARKERS, cell_text, level_key
 from corral.errors import CorralError
 
+TRUTH_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+
+# NA is North America beside EU, and Na is sodium beside K.
+_CODES_SPELLED_LIKE = {"NA": "[A-Z]{2,5}", "Na": "[A-Z][a-z]?", "na": "[a-z]{2}"}
+
 
 @dataclass(frozen=True)
 class Spelling:
-    """Extra gap markers, the decimal mark and the order of day and month. None is "not known"."""
+    """Extra markers of a missing value, the decimal mark and the date order. None is "not known"."""
 
     na_values: tuple[str, ...] = ()
     decimal: str | None = None
@@ -24,29 +31,41 @@ class Spelling:
 
     @cached_property
     def category_gaps(self) -> frozenset[str]:
-        """The keys that mean a gap in any column."""
+        """The keys that mean a missing value in any column."""
         return GAP_MARKERS | {level_key(marker) for marker in self.na_values}
 
     @cached_property
     def measurement_gaps(self) -> frozenset[str]:
-        """The keys that mean a gap among numbers or dates."""
+        """The keys that mean a missing value among numbers or dates."""
         return self.category_gaps | MEASUREMENT_GAP_MARKERS
 
+    def missing_among(self, texts: Collection[str], *, declared: bool) -> frozenset[str]:
+        """The keys that mean a missing value among these categories, which a dtype may have `declared`."""
+        given = frozenset({"", *map(level_key, self.na_values)})
+        if declared:
+            return given
+        for marker in _CODES_SPELLED_LIKE.keys() & texts:
+            others = [text for text in texts if level_key(text) not in self.category_gaps]
+            n_alike = sum(bool(re.fullmatch(_CODES_SPELLED_LIKE[marker], text)) for text in others)
+            if n_alike >= 0.9 * len(others) and not set(map(level_key, others)) <= TRUTH_WORDS.keys():
+                return (self.category_gaps - {"na"}) | given
+        return self.category_gaps
+
     def blank_markers(self, values: np.ndarray) -> np.ndarray:
-        """The values with numeric gap markers, such as -200, replaced by NaN."""
+        """The values with numeric markers, such as -200, replaced by NaN."""
         markers = [number for number in map(as_float, self.na_values) if number is not None]
         return np.where(np.isin(values, markers), np.nan, values) if markers else values
 
 
 class Parsed(NamedTuple):
-    """A column as float64, with NaN both for gaps and for the cells marked `unreadable`."""
+    """A column as float64, with NaN both for missing values and for the cells marked `unreadable`."""
 
     values: np.ndarray
     unreadable: np.ndarray
 
 
 def marker_texts(na_values: Any) -> tuple[str, ...]:
-    """One gap marker or several, numbers or text, as text."""
+    """One marker of a missing value or several, numbers or text, as text."""
     several = isinstance(na_values, list | tuple | set | frozenset | np.ndarray)
     return tuple(sorted(map(cell_text, na_values if several else [na_values])))
 

@@ -22,7 +22,7 @@ def read_rows(estimator: BaseEstimator, X: Any, fitting: bool) -> np.ndarray:
 
 
 def read_labels(y: Any, rows: int, marker: Any = None) -> TargetColumn:
-    """Classes, with a gap for each blank. So is each ``marker``, if that leaves two classes or more."""
+    """Classes, of which blanks are missing. So is each ``marker``, if that leaves two classes or more."""
     frame = target_frame(y, rows)
     if frame.shape[1] != 1:
         raise CorralError(f"y must be one column of labels, but has {frame.shape[1]}. Fit a model to each.")
@@ -40,9 +40,8 @@ def read_labels(y: Any, rows: int, marker: Any = None) -> TargetColumn:
 def check_whole(estimator: BaseEstimator, name: str, optional: bool = False) -> None:
     value = getattr(estimator, name)
     if not (optional and value is None) and not (isinstance(value, int | np.integer) and value >= 1):
-        raise CorralError(
-            f"{name} must be a whole number above 0{', or None' * optional}, but got {value!r}."
-        )
+        allowed = "a whole number above 0, or None" if optional else "a whole number above 0"
+        raise CorralError(f"{name} must be {allowed}, but got {value!r}.")
 
 
 def check_not_negative(estimator: BaseEstimator, name: str) -> None:

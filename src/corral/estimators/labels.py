@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from corral.data.cells import cell_text, distinct_texts, level_key
 from corral.data.limits import check_classes
+from corral.data.spelling import Spelling
+from corral.data.targets import Target, read_quantities
 from corral.errors import CorralError
 
 
 class TargetColumn(NamedTuple):
-    """One target: class indices (-1 for a gap) with their labels, or float64 (NaN for a gap) with none."""
+    """One target: class indices (-1 if missing) with their labels, or float64 (NaN if missing) with none."""
 
     name: str
     values: np.ndarray
@@ -20,6 +23,13 @@ class TargetColumn(NamedTuple):
     def present(self) -> np.ndarray:
         return ~np.isnan(self.values) if self.classes is None else self.values >= 0
 
+    def as_text(self) -> Target:
+        """The target with its classes as text, as the checks on a table take it."""
+        if self.classes is None:
+            return Target(self.name, "regression", self.values, ())
+        labels = tuple(map(cell_text, self.classes))
+        return Target(self.name, "classification", np.array([*labels, None], object)[self.values], labels)
+
 
 def target_frame(y: Any, rows: int) -> pd.DataFrame:
     """``y`` with one column for each target. Some messages use the words that scikit-learn checks for."""
@@ -27,6 +37,8 @@ def target_frame(y: Any, rows: int) -> pd.DataFrame:
         raise CorralError("Corral requires y to be passed, but the target y is None.")
     if hasattr(y, "toarray"):
         raise CorralError("A sparse y is not supported. Pass y.toarray().")
+    if hasattr(y, "to_pandas"):
+        y = y.to_pandas()
     if isinstance(y, pd.Series | pd.DataFrame):
         frame = pd.DataFrame(y)
     else:
@@ -38,7 +50,7 @@ def target_frame(y: Any, rows: int) -> pd.DataFrame:
         frame = pd.DataFrame(array).infer_objects()
     if len(frame) != rows or not frame.shape[1]:
         raise CorralError(f"y needs a value for each of the {rows:,} rows of X, but has shape {frame.shape}.")
-    if frame.columns.tolist() == [0]:
+    if frame.columns.tolist() in ([0], [""]):
         frame = frame.set_axis(["y"], axis=1)
     return frame
 
@@ -74,19 +86,20 @@ def read_classes(cells: pd.Series, known: np.ndarray | None = None) -> TargetCol
     return TargetColumn(name, values, known)
 
 
-def read_amounts(cells: pd.Series) -> TargetColumn:
-    """Finite numbers, or gaps."""
-    name = str(cells.name)
-    numbers = pd.to_numeric(cells.astype(object) if cells.dtype.kind in "OMm" else cells, errors="coerce")
-    if numbers.dtype.kind == "c":
-        raise CorralError(f"Complex data not supported: {name!r} must hold real numbers.")
-    values = numbers.to_numpy(np.float64, na_value=np.nan)
-    if len(bad := cells[cells.notna().to_numpy() & ~np.isfinite(values)]):
-        raise CorralError(
-            f"A regression target must hold finite numbers, but {name!r} has {bad.iloc[0]!r}. "
-            f"Correct it or, for classes, use CorralClassifier."
-        )
-    return TargetColumn(name, values, None)
+def read_amounts(cells: pd.Series, spelling: Spelling | None = None) -> TargetColumn:
+    """Finite numbers, some of which may be missing."""
+    if cells.dtype.kind == "c":
+        raise CorralError(f"Complex data not supported: {str(cells.name)!r} must hold real numbers.")
+    return TargetColumn(str(cells.name), read_quantities(cells, spelling or Spelling()), None)
+
+
+def without_markers(cells: pd.Series, markers: tuple[str, ...]) -> pd.Series:
+    """The labels, with those that the user named as markers of a missing value made missing."""
+    if not markers:
+        return cells
+    index, texts = distinct_texts(cells)
+    is_marker = np.isin([level_key(text) for text in texts], [level_key(marker) for marker in markers])
+    return cells.astype(object).mask(is_marker[index])
 
 
 def read_weights(sample_weight: Any, rows: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """scikit-learn estimators for tables."""
 
-import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,12 +13,22 @@ from torch import Tensor
 from corral.core import Recipe
 from corral.data.features import Features
 from corral.data.schema import Schema, as_frame
-from corral.errors import CorralError, CorralWarning
+from corral.data.spelling import Spelling, marker_texts
+from corral.data.targets import target_columns
+from corral.errors import CorralError
 from corral.estimators.base import CorralEstimator
-from corral.estimators.labels import TargetColumn, read_amounts, read_classes, read_weights, target_frame
+from corral.estimators.labels import (
+    TargetColumn,
+    read_amounts,
+    read_classes,
+    read_weights,
+    target_frame,
+    without_markers,
+)
 from corral.estimators.preparation import Answers, Rows, affordable_rows, rows_like
 from corral.estimators.saving import PathLike
 from corral.estimators.table_format import TableModel
+from corral.estimators.table_notes import InputCheck, describe_table, name_warnings, training_warnings, warn
 from corral.estimators.table_report import table_report
 from corral.estimators.table_training import train_table
 from corral.report.contents import Report
@@ -28,18 +38,21 @@ from corral.tuning.tables.pooling import Score
 
 
 class CorralTableModel(CorralEstimator):
-    """Predicts any mix of targets from a table: numeric columns of ``y`` as amounts, others as classes.
+    """Predicts any mix of targets from a table: regression for numeric columns of ``y``, else classes.
 
-    It trains several recipes on several folds, pools the snapshots that do best out of fold, and
-    calibrates the pool. ``CorralClassifier`` and ``CorralRegressor`` fix the kind of target.
+    It trains several recipes on several folds, averages the snapshots that do best out of fold, and
+    calibrates that ensemble. ``CorralClassifier`` and ``CorralRegressor`` fix the kind of target.
 
     Attributes:
         schema_: How each column is read.
-        scores_: By target, the estimated loss on new rows. Each held-out row is scored by a pool
-            that was chosen without it.
-        recipes_: The recipes in the pool with their shares, largest first.
+        scores_: By target, the estimated loss on new rows. Each validation row is scored by an
+            ensemble that was chosen without it.
+        recipes_: The recipes in the ensemble with their weights, largest first.
         n_unlabelled_: How many rows had every target blank. It is not saved.
-        notes_: Plain sentences on any rows that were not learned from as usual. They are not saved.
+        notes_: All that ``fit`` has to say: ``training_notes_``, its warnings, and how it read each column.
+            They are saved with the model, and so quote no text that fewer than three rows have.
+        training_notes_: Plain sentences on any rows that were not learned from as usual. They are not saved
+            apart from ``notes_``.
     """
 
     def fit(
@@ -53,40 +66,70 @@ class CorralTableModel(CorralEstimator):
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
+        categorical: Iterable[object] = (),
+        numeric: Iterable[object] = (),
+        na_values: object = (),
+        day_first: bool | None = None,
+        decimal: str | None = None,
         schema: Schema | None = None,
+        notes: Sequence[str] = (),
     ) -> Self:
         """Fit the model. After Ctrl-C, it holds the best model so far as the interrupt goes on.
 
         Args:
             X: A data frame or an array, as it comes.
-            y: One target, or a column for each. A gap leaves that target out for that row.
+            y: One target, or a column for each. A missing value leaves that target out for that row.
                 Rows with no target at all are learned from as far as validation shows that they help.
             groups: Rows of one group are held out together.
             times: Each row's time, to validate on later rows than those trained on.
             X_val: With ``y_val``, rows to select and score on in place of folds. They are never trained on.
-            schema: How to read the columns, if ``Schema.infer(X)`` needs options.
+            categorical: Columns to read as categories, by name, or by position in an array.
+            numeric: Columns to read as numbers, whatever they look like.
+            na_values: Markers of a missing value in ``X`` and ``y``, such as -200, besides the usual ones.
+            day_first: How to read 01/02/2024, if the table's other dates do not show it.
+            decimal: ``"."`` or ``","``, to read 1,234, if the table's other numbers do not show it.
+            schema: How to read the columns, in place of the five arguments above.
+            notes: Sentences of the caller's, such as how a file was read, to keep in ``notes_``.
+
+        Warns:
+            CorralWarning: For anything about the data that may make the model or its score wrong.
         """
         self._check_parameters()
         budget, frame = Budget(self.time_limit), as_frame(X)
-        targets = [self._read_target(cells) for _, cells in target_frame(y, len(frame)).items()]
+        spelling = Spelling(marker_texts(na_values), decimal)
+        targets = [self._read_target(cells, spelling) for _, cells in target_frame(y, len(frame)).items()]
         answers = Answers(targets, read_weights(sample_weight, len(frame)), groups, times)
-        unlabelled, notes = int(answers.unlabelled.sum()), []
+        unlabelled, sampling = int(answers.unlabelled.sum()), []
         if not (keep := affordable_rows(answers, frame.shape[1], self.time_limit)).all():
             frame, answers = frame[keep], answers.where(keep)
-            notes.append(f"The time limit allowed a sample of {len(frame):,} of the {len(keep):,} rows.")
+            sampling.append(f"The time limit allowed a sample of {len(frame):,} of the {len(keep):,} rows.")
+        written = [target.as_text() for target in answers.targets]
         if schema is None:
-            schema = Schema.infer(frame)
-            for warning in schema.warnings:
-                warnings.warn(warning, stacklevel=2)
+            schema = Schema.infer(
+                frame,
+                target_columns(written),
+                na_values=na_values,
+                day_first=day_first,
+                decimal=decimal,
+                categorical=categorical,
+                numeric=numeric,
+            )
         rows = Rows(schema.apply(frame), answers)
-        valid = _validation_rows(schema, targets, X_val, y_val, sample_weight_val)
+        valid = _validation_rows(schema, targets, X_val, y_val, sample_weight_val, spelling)
+        check = InputCheck(schema, rows.features)
+        doubts = training_warnings(frame, schema, rows.features, written)
+        if valid is not None:
+            doubts += [
+                f"In X_val: {each}" for each in InputCheck(schema, valid.features).warnings(quote=False)
+            ]
+        warn([*check.misread(), *doubts])
+        reading = [*check.misread(quote=False), *doubts, *notes, *describe_table(schema, written)]
         with budget.interruptible():
             self.model_, found = train_table(self, schema, rows, valid, budget)
             self._flat_target = np.asarray(y).ndim == 1
-            self.n_unlabelled_, self.notes_ = unlabelled, notes + found.notes
-            for warning in found.warnings:
-                self.notes_.append(warning)
-                warnings.warn(warning, CorralWarning, stacklevel=2)
+            self.n_unlabelled_, self.training_notes_ = unlabelled, [*sampling, *found.notes]
+            self.notes_ = [*self.training_notes_, *found.warnings, *reading]
+            warn(found.warnings)
         return self
 
     def predict(self, X: Any) -> Any:
@@ -151,12 +194,20 @@ class CorralTableModel(CorralEstimator):
         tags.target_tags.required = tags.target_tags.multi_output = True
         return tags
 
-    def _read_target(self, cells: pd.Series) -> TargetColumn:
-        return read_amounts(cells) if cells.dtype.kind in "iuf" else read_classes(cells)
+    def _is_regression(self, cells: pd.Series) -> bool:
+        return cells.dtype.kind in "iuf"
+
+    def _read_target(self, cells: pd.Series, spelling: Spelling) -> TargetColumn:
+        if self._is_regression(cells):
+            return read_amounts(cells, spelling)
+        return read_classes(without_markers(cells, spelling.na_values))
 
     def _predict_all(self, X: Any) -> list[np.ndarray]:
         check_is_fitted(self)
-        return self.predict_features(self.schema_.apply(X))
+        frame = as_frame(X)
+        features = self.schema_.apply(frame)
+        warn([*name_warnings(self, self.schema_, frame), *InputCheck(self.schema_, features).warnings()])
+        return self.predict_features(features)
 
     def _decide(self, predictions: list[np.ndarray]) -> list[np.ndarray]:
         return [
@@ -173,10 +224,11 @@ class CorralTableModel(CorralEstimator):
 
     def _export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         settings, tensors = self.model_.export()
-        return settings | {"flat_target": self._flat_target}, tensors
+        return settings | {"flat_target": self._flat_target, "notes": self.notes_}, tensors
 
     def _restore(self, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.model_, self._flat_target = TableModel.restore(settings, tensors), settings["flat_target"]
+        self.notes_ = settings.get("notes", [])
 
 
 class CorralClassifier(ClassifierMixin, CorralTableModel):
@@ -209,8 +261,8 @@ class CorralClassifier(ClassifierMixin, CorralTableModel):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _read_target(self, cells: pd.Series) -> TargetColumn:
-        return read_classes(cells)
+    def _is_regression(self, cells: pd.Series) -> bool:
+        return False
 
 
 class CorralRegressor(RegressorMixin, CorralTableModel):
@@ -223,14 +275,18 @@ class CorralRegressor(RegressorMixin, CorralTableModel):
         """The expected value of each row."""
         return self._predict_array(X)
 
-    def _read_target(self, cells: pd.Series) -> TargetColumn:
-        return read_amounts(cells)
+    def _is_regression(self, cells: pd.Series) -> bool:
+        return True
 
 
-def _validation_rows(schema: Schema, like: list[TargetColumn], X: Any, y: Any, weights: Any) -> Rows | None:
+def _validation_rows(
+    schema: Schema, like: list[TargetColumn], X: Any, y: Any, weights: Any, spelling: Spelling
+) -> Rows | None:
     if X is None and y is None:
         return None
     if X is None or y is None:
         raise CorralError("A validation set needs both X_val and y_val, but only one was given.")
+    if spelling.na_values:
+        y = target_frame(y, len(as_frame(X))).apply(without_markers, markers=spelling.na_values)
     names, classes = [target.name for target in like], [target.classes for target in like]
     return rows_like(schema, names, classes, X, y, weights, "y_val")
