@@ -21,7 +21,7 @@ def test_unlabelled_rows_help_where_classes_form_clusters(tmp_path):
     dropped = corral.CorralClassifier("fast", random_state=0).fit(X[known], y[known])
     losses = [log_loss(y[~known], each.predict_proba(X[~known])) for each in (model, dropped)]
     assert losses[0] < 0.95 * losses[1]
-    assert (model.n_unlabelled_, dropped.n_unlabelled_, dropped.notes_) == ((~known).sum(), 0, [])
+    assert (model.n_unlabelled_, dropped.n_unlabelled_, dropped.training_notes_) == ((~known).sum(), 0, [])
     assert "Networks that learned from them" in model.notes_[0]
     assert model.scores_["y"].rows == known.sum()
     model.save(tmp_path / "model")
