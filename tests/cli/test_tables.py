@@ -1,6 +1,7 @@
 """Fitting and predicting tables, as a user of the command line does."""
 
 import csv
+import io
 import re
 from pathlib import Path
 
@@ -35,12 +36,12 @@ def test_fit_explains_itself_and_predict_matches_python(corral_command, table):
         assert expected in fit.out
     predict = corral_command("predict model train.csv --out out.csv --keep id")
     written, model = pd.read_csv("out.csv"), corral.load("model")
-    assert list(written) == ["id", "predicted_sign", "probability_sign_0", "probability_sign_1"]
+    assert list(written) == ["input_row", "id", "predicted_sign", "probability_sign_0", "probability_sign_1"]
     assert written["id"].tolist() == table["id"].tolist()
     assert written["predicted_sign"].tolist() == model.predict(table).tolist()
-    np.testing.assert_allclose(written.iloc[:, 2:], model.predict_proba(table), atol=1e-5)
+    np.testing.assert_allclose(written.iloc[:, 3:], model.predict_proba(table), atol=1e-5)
     assert printed(predict.out, "log loss") == pytest.approx(
-        log_loss(table["sign"], written.iloc[:, 2:]), rel=1e-3
+        log_loss(table["sign"], written.iloc[:, 3:]), rel=1e-3
     )
 
 
@@ -84,15 +85,26 @@ def test_predict_matches_columns_by_name_and_counts_what_is_odd(corral_command, 
     new = table.head(3).drop(columns="sign").assign(extra="x").iloc[:, ::-1]
     new.loc[1, "colour"], new.loc[2, "size"] = "mauve", 1e99
     Path("new.csv").write_text(new.to_csv(index=False) + "," * 10 + "\n")
-    out = corral_command("predict model new.csv --out out.csv").out
+    _, out, err = corral_command("predict model new.csv --out out.csv")
     for expected in ("3 rows", "1 empty row", "1 in 'colour'", "1 in 'size'"):
-        assert expected in out
+        assert expected in out + err
     written = pd.read_csv("out.csv")
     assert np.isfinite(written).all(axis=None)
     np.testing.assert_allclose(written.iloc[0], pd.read_csv("all.csv").iloc[0], atol=1e-6)
     new.drop(columns="colour").to_csv("new.csv", index=False)
     assert "no column 'colour'" in corral_command("predict model new.csv --out out.csv").err
     assert len(pd.read_csv("out.csv")) == 3
+
+
+def test_skipped_rows_are_named_but_not_saved_and_predict_reads_alike(corral_command, table):
+    lines = table.replace("red", "rosé").to_csv(index=False).splitlines()
+    Path("train.csv").write_text("\n".join([*lines[:3], "", *lines[3:], "Compiled by Ada"]), "cp1252")
+    assert "'Compiled by Ada'" in corral_command(f"{FIT_SIGN} --encoding cp1252").out
+    assert any("1 row of totals or notes" in note for note in corral.load("model").notes_)
+    assert "Ada" not in Path("model/model.json").read_text()
+    _, out, err = corral_command("predict model train.csv --out -")
+    assert pd.read_csv(io.StringIO(out))["input_row"].tolist() == [1, 2, *range(4, 152)]
+    assert "'Compiled by Ada'" in err
 
 
 def test_a_file_without_a_header_takes_a_position(corral_command, table):
@@ -165,6 +177,7 @@ def test_users_text_stays_text(corral_command, table):
         ("fit train.csv --target sign --out train.csv/model", "Cannot write"),
         ("predict absent train.csv --out out.csv", "A saved model is a folder"),
         ("predict absent train.csv --out train.csv", "never replace their input"),
+        ("predict absent train.csv --out out.xlsx", "names another format"),
     ],
 )
 def test_an_error_is_one_message_and_nothing_is_written(corral_command, table, line, message):

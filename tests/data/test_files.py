@@ -1,5 +1,7 @@
 import gzip
 import io
+import os
+import sys
 
 import numpy as np
 import pandas as pd
@@ -8,10 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.data import batches
-from corral.data.batches import read_batches
+from corral.data.batches import Batches
+from corral.data.features import Features
 from corral.data.files import FileOptions, read_table
 from corral.data.schema import Schema
 from corral.data.sources import connect
+from corral.data.spelling import Spelling
 from corral.errors import CorralError
 
 RNG = np.random.default_rng(0)
@@ -55,7 +59,7 @@ SAVED = {
     "title": lambda: b'"Sales" report\nExported,2024-01-01\n\n' + csv(),
     "empty rows": lambda: csv(WITH_EMPTY_ROW) + b"\n  \n,,\n",
     "trailing columns": lambda: csv(lineterminator=",,\n"),
-    "gap markers": lambda: csv(na_rep="?"),
+    "missing values": lambda: csv(na_rep="?"),
     "case and spaces": lambda: csv(
         CLEAN.assign(città=CLEAN["città"].str.upper() + " ").rename(columns=str.upper)
     ),
@@ -64,6 +68,7 @@ SAVED = {
     "gzipped parquet": lambda: gzip.compress(binary(CLEAN.to_parquet)),
     "xlsx": lambda: binary(WITH_EMPTY_ROW.to_excel, index=False, startrow=2, startcol=1),
     "JSON Lines": lambda: CLEAN.to_json(orient="records", lines=True, date_format="iso").encode(),
+    "JSON Lines with a comment": lambda: b"// exported\n" + SAVED["JSON Lines"](),
     "JSON array": lambda: CLEAN.to_json(orient="records", indent=1, date_format="iso").encode(),
 }
 
@@ -80,23 +85,25 @@ def save(tmp_path):
 
 
 def streamed(path, schema=SCHEMA, *args, **options):
-    return pd.concat(
-        [batch.frame for batch in read_batches(path, schema, *args, **options)], ignore_index=True
+    parts = [schema.apply(batch.frame, batch.spellings) for batch in Batches(path, schema, *args, **options)]
+    return Features(
+        np.concatenate([each.numbers for each in parts]), np.concatenate([each.codes for each in parts])
     )
 
 
-def assert_is_clean(features):
-    np.testing.assert_array_equal(features.numbers, SCHEMA.apply(CLEAN).numbers)
-    np.testing.assert_array_equal(features.codes, SCHEMA.apply(CLEAN).codes)
+def assert_same(features, schema, frame):
+    np.testing.assert_array_equal(features.numbers, schema.apply(frame).numbers)
+    np.testing.assert_array_equal(features.codes, schema.apply(frame).codes)
 
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_file_as_it_is_really_saved_gives_the_clean_result(form, save):
     path = save(SAVED[form]())
     table = read_table(path)
-    assert_is_clean(Schema.infer(table.frame, decimal=table.decimal).apply(table.frame))
-    assert_is_clean(SCHEMA.apply(streamed(path)))
-    assert table.skipped_rows == {"empty rows": 4, "xlsx": 1}.get(form, 0)
+    assert_same(Schema.infer(table.frame, decimal=table.decimal).apply(table.frame), SCHEMA, CLEAN)
+    assert_same(streamed(path), SCHEMA, CLEAN)
+    empty = {"empty rows": ["skipped 4 empty rows"], "xlsx": ["skipped 1 empty row"]}.get(form, [])
+    assert [note for note in table.layout.notes if "empty" in note] == empty
 
 
 @pytest.mark.parametrize(
@@ -111,6 +118,13 @@ def test_a_file_as_it_is_really_saved_gives_the_clean_result(form, save):
         ("k,v\n#x,1\ny,2\nTotal,3\n", {"k": ["#x", "y"], "v": [1, 2]}),
         ("Rows,2\n\nk,v\nx,1\ny,2\n", {"k": ["x", "y"], "v": [1, 2]}),
         ("c,d\nx,y\nx,z\n", {"c": ["x", "x"], "d": ["y", "z"]}),
+        ("a,b,c\n1,2,x\n3,4\n5,6\n", {"a": [1, 3, 5], "b": [2, 4, 6], "c": ["x", None, None]}),
+        ('k,v\n"x,y"\t,1\n"z"\t,2\n', {"k": ["x,y", "z"], "v": [1, 2]}),
+        ("k,v\nx\\,y,1\nz,\\N\nw,3\n", {"k": ["x,y", "z", "w"], "v": [1, None, 3]}),
+        ('k,v\n"5\\" disk",1\nz,2\n', {"k": ['5" disk', "z"], "v": [1, 2]}),
+        ("k,v\nC:\\x\\,1\nD:\\,2\n", {"k": ["C:\\x\\", "D:\\"], "v": [1, 2]}),
+        ('k,v\n"x\n\ny",1\n\nz,2\n', {"k": ["x\n\ny", "z"], "v": [1, 2]}),
+        ('k,v\n"2,3",1.250\n2,2.500\n3,3.125\n', {"k": [2.3, 2, 3], "v": [1.25, 2.5, 3.125]}),
         ("k,v\n9007199254740993,1\n", {"k": ["9007199254740993"], "v": [1]}),
     ],
 )
@@ -132,7 +146,10 @@ def test_columns_as_written_keep_their_spelling_and_point_to_the_header(save):
         ("a,b\nx,1\n".encode("utf-16-le"), "--encoding"),
         (b"a;b\n1.234;5\n", "'1.234'.*--decimal"),
         (b"a,b\n" + b"1,2\n" * 300 + b"1,2,3\n", "data row 301 has 3"),
-        (b"a,b\n1,2\n3,4\n5", "data row 3 has 1"),
+        (b"a,b\n" + b"1,2\n" * 300 + b"1,2,,,,3\n", "data row 301 has 4 or more"),
+        (b'a,b\n1,2\n3,"x', "quote"),
+        (b'a,b\n1,"x\n3,4\n5,"y\n7,8\n', "quote"),
+        (b'a,b\n1,2\n5" x,"y\n3,4\n', "quote"),
         (b'a,b\n1,2\n3,4,"x\n5,6\n7,8\n', "quote"),
         (b'{"age": 1}\n{"Age": 2}\n', "'age' and 'Age'"),
         (b'{"a": 1}\n{"a":\n', "Malformed JSON"),
@@ -177,38 +194,81 @@ def test_duckdb_may_fetch_no_extension():
 def test_a_few_rows_are_read_as_in_training(save):
     training = read_table(save("x;day;zip\n1,5;13/01/2024;007\n2,5;14/05/2024;120\n"))
     schema = Schema.infer(training.frame, decimal=training.decimal)
-    stream = read_batches(
-        save("ZIP;key;day;x\n120;0042;01/02/2024;1,250\n\n7;1;;oops\n"), schema, keep=["key"], targets=["y"]
+    path = save("ZIP;key;day;x\n120;0042;01/02/2024;1,250\n\n7;1;;2\n")
+    (batch,) = stream = Batches(path, schema, keep=["key"], targets=["y"])
+    expected = pd.DataFrame(
+        {"x": [1.25, 2], "day": pd.to_datetime(["2024-02-01", None]), "zip": ["120", "007"]}
     )
-    (batch,) = stream
-    assert batch.frame.loc[0].tolist() == [1.25, pd.Timestamp("2024-02-01"), "120"]
-    assert batch.kept["key"].tolist() == ["0042", "1"]
-    assert (stream.n_rows, stream.skipped_rows, stream.unreadable, stream.target_names) == (
-        2,
-        1,
-        {"x": 1},
-        [],
-    )
-    assert "'oops' in row 2" in stream.notes[-1]
+    assert_same(schema.apply(batch.frame, batch.spellings), schema, expected)
+    assert batch.kept["key"].to_dict() == {1: "0042", 3: "1"}
+    assert (stream.source.notes[-1], stream.targets) == ("skipped 1 empty row", {})
     with pytest.raises(CorralError, match="no column 'day'"):
-        read_batches(save("x,zip\n1,2\n"), schema)
+        Batches(save("x,zip\n1,2\n"), schema)
+
+
+def test_the_training_files_options_hold_unless_a_file_shows_otherwise(save):
+    frame = pd.DataFrame({"café": ["Nîmes", "Orléans"] * 3, "2019": range(6)})
+    table = read_table(save(csv(frame, "cp1252", sep=":")), FileOptions("cp1252", ":", True))
+    schema = Schema.infer(table.frame)
+    for content in (csv(frame, "cp1252", sep=":"), csv(frame), csv(frame, "utf-16", sep="\t")):
+        assert_same(streamed(save(content), schema, training_options=table.layout.options), schema, frame)
+
+
+@pytest.mark.parametrize("first", [",,green", "1.5,,", "1.5"])
+def test_a_sparse_first_row_without_a_header_is_predicted(first, save):
+    rows = "".join(f"{row}.5,{row % 3},{['red', 'green'][row % 2]}\n" for row in range(20))
+    table = read_table(save(rows))
+    (batch,) = Batches(
+        save(f"{first}\n{rows}"), Schema.infer(table.frame), training_options=table.layout.options
+    )
+    assert batch.frame.index.tolist() == list(range(1, 22))
+
+
+def test_many_outputs_make_small_batches(save):
+    schema = Schema.infer(pd.DataFrame({"x": [1.5, 2.5]}))
+    sizes = [len(batch.frame) for batch in Batches(save("x\n" + "1.5\n" * 3000), schema, n_outputs=1000)]
+    assert (sum(sizes), max(sizes) < 1100) == (3000, True)
+
+
+def test_a_huge_cell_is_read(save):
+    assert read_table(save(f"k,v\n{'x y' * 10**6},1\nz,2\n")).frame["v"].tolist() == [1, 2]
+
+
+def test_a_wide_table_reads_as_a_narrow_one(save):
+    numbers = (
+        pd.DataFrame(RNG.normal(size=(40, 1001)).round(3)).add_prefix("c").mask(lambda values: values > 2)
+    )
+    others = CLEAN.drop(columns="città")
+    wide = read_table(save(csv(others.join(numbers)))).frame
+    pd.testing.assert_frame_equal(wide, read_table(save(csv(others))).frame.join(numbers))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take only Unicode names")
+@pytest.mark.parametrize("form", ["plain", "parquet", "xlsx", "JSON Lines"])
+def test_a_name_need_not_be_utf_8(form, save):
+    assert len(read_table(save(SAVED[form](), os.fsdecode(b"caf\xe9/\xff.dat"))).frame) == 40
 
 
 def test_a_spelling_that_shows_late_is_never_applied_to_half_the_file(save, monkeypatch):
     monkeypatch.setattr(batches, "BATCH_CELLS", 1)
     schema = Schema.infer(pd.DataFrame({"day": ["13/01/2024", "14/05/2024"]}))
-    path = save("day\n" + "01/02/2024\n" * 5000 + "01/13/2024\n")
+    path = save("day\n" + "01/02/2024\n" * 500 + "01/13/2024\n")
     with pytest.raises(CorralError, match="--month-first"):
         streamed(path, schema)
-    assert set(streamed(path, schema, day_first=False)["day"].dt.month) == {1}
+    january = pd.DataFrame({"day": pd.to_datetime(["2024-01-02"] * 500 + ["2024-01-13"])})
+    assert_same(streamed(path, schema, None, Spelling(day_first=False)), schema, january)
 
 
 def test_files_without_a_header_go_by_position_with_or_without_the_target(save):
     frame = read_table(save("a\t1\t10\nb\t2\t30\n"), as_written=["0"]).frame
     schema = Schema.infer(frame.drop(columns="0"))
-    layout = {"targets": ["0"], "training_columns": list(frame), "training_header": False}
+    layout = {
+        "targets": ["0"],
+        "training_columns": list(frame),
+        "training_options": FileOptions(header=False),
+    }
     for text in ("a,2,30\n", "2,30\n"):
-        assert streamed(save(text), schema, **layout).to_dict("list") == {"1": [2], "2": [30]}
+        assert_same(streamed(save(text), schema, **layout), schema, frame[1:])
     assert len(streamed(save("p,q\n2,30\n"), schema, FileOptions(header=True), **layout)) == 1
     with pytest.raises(CorralError, match="needs 2 or 3"):
         streamed(save("1,2,4,8\n"), schema, **layout)
@@ -225,8 +285,10 @@ def test_any_text_gives_features_or_a_clear_error(tmp_path_factory, text):
     try:
         table = read_table(path)
         schema = Schema.infer(table.frame, decimal=table.decimal)
-        again = streamed(path, schema, training_columns=list(table.frame), training_header=table.has_header)
+        again = streamed(
+            path, schema, training_columns=list(table.frame), training_options=table.layout.options
+        )
     except CorralError:
         return
     assert len(again) == len(table.frame)
-    assert not np.isinf(schema.apply(again).numbers).any()
+    assert not np.isinf(again.numbers).any()

@@ -1,3 +1,4 @@
+import codecs
 import csv
 import random
 import subprocess
@@ -7,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from corral.data import atomic
@@ -111,12 +113,32 @@ def test_saving_uses_nothing_that_fails_on_windows(tmp_path, monkeypatch):
 def test_text_cannot_become_a_formula_and_numbers_stay_numbers(tmp_path):
     labels = ["=1+1", " @SUM(A1)", "-2+3", "\tx", "a;=1", "-1", "-1.5e3", 'say "é",\nok', None]
     with writing_predictions(path := tmp_path / "out.csv") as write:
-        write({"=key": labels, "predicted_y": np.full(9, -0.1, np.float32)})
-        write({"=key": ["more"], "predicted_y": [2]})
-    with path.open(encoding="utf-8", newline="") as file:
+        write(pd.DataFrame({"=key": labels, "predicted_y": np.full(9, -0.1, np.float32)}))
+        write(pd.DataFrame({"=key": ["more"], "predicted_y": [2]}))
+    with path.open(encoding="utf-8-sig", newline="") as file:
         keys, predicted = zip(*csv.reader(file), strict=True)
     assert keys == ("'=key", "'=1+1", "' @SUM(A1)", "'-2+3", "'\tx", "a;'=1", *labels[5:8], "", "more")
     assert predicted == ("predicted_y", *["-0.1"] * 9, "2")
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("p.csv", pd.read_csv),
+        ("p.csv.gz", pd.read_csv),
+        ("p.TSV", pd.read_table),
+        ("p.parquet", pd.read_parquet),
+        ("p.jsonl", lambda path: pd.read_json(path, lines=True)),
+    ],
+)
+def test_the_name_gives_the_format(tmp_path, name, read):
+    rows = pd.DataFrame({"input_row": [1, 3], "predicted_y": ["猫", "a,b"], "probability_y_猫": [0.25, 0.5]})
+    for _ in range(2):  # the second replaces the first
+        with writing_predictions(path := tmp_path / name) as write:
+            write(rows[:1])
+            write(rows[1:])
+    pd.testing.assert_frame_equal(read(path), rows)
+    assert path.read_bytes().startswith(codecs.BOM_UTF8) == (name in ("p.csv", "p.TSV"))
 
 
 @pytest.mark.parametrize(
@@ -135,7 +157,7 @@ def test_only_earlier_predictions_are_replaced(tmp_path, old, is_input, allowed)
     (path := tmp_path / "out.csv").write_text(old)
     try:
         with writing_predictions(path, inputs=[path] * is_input, keep=["key"]) as write:
-            write({"predicted_z": [5]})
+            write(pd.DataFrame({"predicted_z": [5]}))
     except CorralError:
         assert not allowed
     assert path.read_text() == ("predicted_z\n5\n" if allowed else old)

@@ -109,7 +109,10 @@ def fit(
 def predict(
     model: Annotated[Path, typer.Argument(help="The folder that fit wrote.")],
     data: Annotated[Path, typer.Argument(help="A table, or a folder of images.")],
-    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Where to write the predictions.")],
+    out: Annotated[
+        Path,
+        typer.Option(metavar="FILE", help="A .csv, .tsv, .jsonl or .parquet file, or - for standard output."),
+    ],
     keep: Annotated[
         list[str] | None, _columns("A column to copy to the output, such as an ID. Repeatable.")
     ] = None,

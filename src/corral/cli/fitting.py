@@ -1,6 +1,8 @@
 """``corral fit``: read, say what was understood, fit, save, and say how well it went."""
 
+import secrets
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -19,7 +21,8 @@ from corral.data.images import is_image_data, read_labelled
 from corral.data.roles import Roles, read_training_table
 from corral.errors import CorralError
 from corral.estimators import CorralClassifier, CorralImageClassifier, CorralRegressor, CorralTableModel
-from corral.estimators.saving import REPORT_FILE, check_destination
+from corral.estimators.saving import REPORT_FILE, SETTINGS_FILE, check_destination
+from corral.estimators.streaming import layout_metadata
 from corral.training.cluster import on_cluster
 
 _INTERRUPTED = 130
@@ -60,10 +63,10 @@ def _fit_table(request: FitRequest) -> None:
         CorralTableModel if len(tasks) > 1 else CorralRegressor if "regression" in tasks else CorralClassifier
     )
     estimator = cls(**request.settings, verbose=sys.stderr.isatty())
-    estimator.metadata_ = {"columns": table.file_columns, "header": table.has_header}
+    estimator.metadata_ = layout_metadata(table.layout)
     data, validation = (table.X, table.y), {"groups": table.groups, "times": table.times}
-    _fit_and_save(request, estimator, data, schema=table.schema, **validation)
-    _write_report(request, estimator, data, **validation)
+    notes = [*(f"The file: {note}." for note in table.layout.notes), *table.target_notes]
+    _fit_and_save(request, estimator, data, validation, schema=table.schema, notes=notes)
 
 
 def _fit_images(request: FitRequest) -> None:
@@ -79,31 +82,55 @@ def _fit_images(request: FitRequest) -> None:
     estimator = CorralImageClassifier(**request.settings, verbose=sys.stderr.isatty())
     out = request.out.resolve()
     checkpoint = out.with_name(f".{out.name}.corral-trials")
-    _fit_and_save(request, estimator, (images.images, labels), checkpoint=checkpoint)
-    checkpoint.unlink(missing_ok=True)
-    _write_report(request, estimator, (images.images, labels))
+    _fit_and_save(request, estimator, (images.images, labels), {}, checkpoint=checkpoint)
 
 
-def _fit_and_save(request: FitRequest, estimator: Any, data: Sequence[Any], **options: Any) -> None:
+def _fit_and_save(
+    request: FitRequest, estimator: Any, data: Sequence[Any], validation: dict[str, Any], **options: Any
+) -> None:
+    """``validation`` goes to both the fit and the report, and ``options`` to the fit alone."""
     started, interrupted = time.monotonic(), False
     try:
-        estimator.fit(*data, **options)
+        estimator.fit(*data, **validation, **options)
     except KeyboardInterrupt:
         if not getattr(estimator, "recipes_", None):
             complain("Stopped before any network was worth keeping. Nothing was written.")
             raise typer.Exit(_INTERRUPTED) from None
         interrupted = True
     seconds = time.monotonic() - started
-    estimator.save(request.out)
+    folder, failure = request.out, None
+    if interrupted and (folder / SETTINGS_FILE).exists():
+        folder = _save_elsewhere(estimator, request.out, "interrupted")
+    else:
+        try:
+            estimator.save(folder)
+        except CorralError as error:
+            folder, failure = _save_elsewhere(estimator, request.out, "fitted"), error
     say_outcome(estimator)
     say()
-    say(f"Fitted in {seconds:.1f} s. Saved the model in {request.out}")
+    say(f"Fitted in {seconds:.1f} s. Saved the model in {folder}")
     if interrupted:
-        complain("Stopped early: this is the best model so far.")
+        kept = "" if folder == request.out else f" It is in {folder}, and {request.out} is unchanged."
+        complain(f"Stopped early: this is the best model so far.{kept}")
         raise typer.Exit(_INTERRUPTED)
-
-
-def _write_report(request: FitRequest, estimator: Any, data: Sequence[Any], **options: Any) -> None:
+    if "checkpoint" in options:
+        options["checkpoint"].unlink(missing_ok=True)
+    if failure:
+        raise CorralError(f"{failure} The new model is saved in {folder} instead.")
     if request.report:
-        estimator.report(request.out / REPORT_FILE, *data, **options)
-        say(f"Wrote the report to {request.out / REPORT_FILE}")
+        estimator.report(folder / REPORT_FILE, *data, **validation)
+        say(f"Wrote the report to {folder / REPORT_FILE}")
+
+
+def _save_elsewhere(estimator: Any, out: Path, label: str) -> Path:
+    """Save in a new folder beside ``out``, or else in the working folder or among temporary files."""
+    out = out.resolve()
+    name = f"{out.name[:40]}-{label}-{secrets.token_hex(3)}"
+    for parent in (out.parent, Path.cwd(), Path(tempfile.gettempdir())):
+        try:
+            estimator.save(parent / name)
+        except CorralError as error:
+            failure = error
+        else:
+            return parent / name
+    raise CorralError(f"The model could be saved neither in {str(out)!r} nor anywhere else. {failure}")

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from corral.data.files import FileOptions
 
 NaValue = Annotated[
-    list[str] | None, typer.Option(metavar="TEXT", help="Marks a gap, as -200 might. Repeatable.")
+    list[str] | None, typer.Option(metavar="TEXT", help="Marks a missing value, as -200 might. Repeatable.")
 ]
 Decimal = Annotated[
     str | None, typer.Option(metavar=".|,", help="The decimal mark, if the file does not show it.")
@@ -24,7 +24,7 @@ Header = Annotated[
     bool | None, typer.Option("--header/--no-header", help="Whether the file names its columns.")
 ]
 Sheet = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The workbook's sheet; the largest by default.")
+    str | None, typer.Option(metavar="NAME", help="The workbook's sheet; the largest visible one by default.")
 ]
 
 

@@ -12,8 +12,9 @@ _LISTED_COLUMNS = 100
 
 
 def say_table(path: Path, table: TrainingTable) -> None:
-    size = f"{counted(len(table.X), 'row')} and {counted(len(table.file_columns), 'column')}"
-    say("; ".join([f"Read {size} from {path.name}", *table.notes]))
+    size = f"{counted(len(table.X), 'row')} and {counted(len(table.layout.columns), 'column')}"
+    say("; ".join([f"Read {size} from {path.name}", *table.layout.notes]))
+    say_skipped(table.layout.skipped)
     columns = table.schema.columns
     if len(columns) > _LISTED_COLUMNS:  # keep those that a reader would most want to check
         kinds = Counter(column.kind for column in columns)
@@ -26,6 +27,11 @@ def say_table(path: Path, table: TrainingTable) -> None:
         say(f"Target {target.name!r}: {target.task}{classes} ({target.reason}; --task overrides)")
     if table.unlabelled:
         say(f"Found {counted(table.unlabelled, 'unlabelled row')}, to use if validation shows a gain.")
+
+
+def say_skipped(rows: list[str]) -> None:
+    if rows:
+        say(f"Skipped as not data: {quoted(rows, 10)}")
 
 
 def say_outcome(estimator: Any) -> None:
@@ -57,7 +63,7 @@ def say_outcome(estimator: Any) -> None:
         (f"{share:4.0%}", ", ".join(map(repr, recipe)) or "no regularizer")
         for recipe, share in estimator.recipes_
     )
-    for note in getattr(estimator, "notes_", ()):
+    for note in estimator.training_notes_ if hasattr(estimator, "schema_") else estimator.notes_:
         say(note)
 
 

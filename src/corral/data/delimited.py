@@ -1,48 +1,53 @@
 """Delimited text, parsed by DuckDB with every cell left as text."""
 
 import csv
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice, zip_longest
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corral.data.cells import counted, quoted
-from corral.data.headers import HEAD_ROWS, find_heading, unnamed
+from corral.data.cells import quoted
+from corral.data.frames import match_columns
+from corral.data.headers import HEAD_ROWS, find_heading
 from corral.data.limits import check_size
-from corral.data.sources import FileOptions, Source, connect, duckdb_file, empty_file, scan, to_frame
+from corral.data.sources import FileOptions, Source, connect, duckdb_file, scan, to_frame
 from corral.data.spelling import as_float
-from corral.data.text_files import TextFile
+from corral.data.text_files import TextFile, open_text
 from corral.errors import CorralError
 
 # In order of preference: a comma turns up inside cells more often than the others do.
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
 _SPELLED_OUT = {"\\t": "\t", "tab": "\t", "space": " "}
-_NEVER_A_CELL = "\x1e\x1f"
+_BLANK_LINE = "\x1e\x1f"  # stands in for one, which DuckDB would drop uncounted
+_MAX_ROW_BYTES = 30_000_000
 
 
 def _squeeze(line: str) -> str:
     return " ".join(line.split()) + "\n"
 
 
-def _split(lines: list[str], delimiter: str) -> Iterator[tuple[list[str], int]]:
+def _split(
+    lines: Iterable[str], delimiter: str, limit: int | None = HEAD_ROWS, **dialect: Any
+) -> Iterator[tuple[list[str], int]]:
     """The first rows, each with the number of lines read so far."""
-    reader = csv.reader(
-        map(_squeeze, lines) if delimiter == " " else lines, delimiter=delimiter, skipinitialspace=True
-    )
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_ROW_BYTES))
+    source = map(_squeeze, lines) if delimiter == " " else lines
+    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, **dialect)
     try:
-        for row in islice(reader, HEAD_ROWS):
+        for row in islice(reader, limit):
             yield row, reader.line_num
-    except csv.Error:  # a huge cell or an open quote: DuckDB will read it or name its line
+    except csv.Error:  # DuckDB will read the row or name its line
         return
 
 
-def _choose_delimiter(lines: list[str]) -> str:
-    """The delimiter that splits the most rows alike.
+def _choose_delimiter(lines: list[str], usual: str | None, expected: Collection[str]) -> str:
+    """The `usual` delimiter if it finds the expected columns, and else the one that splits most rows alike.
 
     DuckDB's own sniffer splits at decimal commas, and takes all rows above a ragged one for a title.
     """
@@ -52,93 +57,118 @@ def _choose_delimiter(lines: list[str]) -> str:
         best = max((count for width, count in widths.items() if width > 1), default=0)
         return best / widths.total() if best > widths.total() / 4 else 0
 
-    best = max(_DELIMITERS, key=agreement)
+    if usual and any(set(match_columns(expected, row)) - {None} for row, _ in _split(lines[:1], usual)):
+        return usual
+    best = max([usual, *_DELIMITERS] if usual else _DELIMITERS, key=agreement)
     if agreement(best):
         return best
     words = " ".join(lines[:HEAD_ROWS]).split()
-    aligned_numbers = agreement(" ") > 0.9 and sum(as_float(word) is not None for word in words) > 0.6 * len(
-        words
-    )
-    return " " if aligned_numbers else ","
+    n_numbers = sum(as_float(word) is not None for word in words)
+    return " " if agreement(" ") > 0.9 and n_numbers > 0.6 * len(words) else ","
 
 
-def delimited_source(text: TextFile, options: FileOptions, expected: Collection[str]) -> Source:
+def _choose_escape(lines: list[str], delimiter: str, width: int) -> str | None:
+    """A backslash, if as an escape it gives more of these lines the table's width. It may end a path."""
+
+    def n_fitting(escape: str | None) -> int:
+        rows = (row for line in lines for row, _ in _split([line], delimiter, escapechar=escape, strict=True))
+        return sum(len(row) == width for row in rows)
+
+    return max([None, "\\"], key=n_fitting)
+
+
+def delimited_source(
+    text: TextFile, options: FileOptions, usual: str | None, expected: Collection[str]
+) -> Source:
     """A delimited file. A space as the delimiter stands for any run of spaces."""
-    delimiter = _SPELLED_OUT.get(options.delimiter or "", options.delimiter) or _choose_delimiter(text.head)
+    delimiter = _SPELLED_OUT.get(options.delimiter or "", options.delimiter)
+    delimiter = delimiter or _choose_delimiter(text.head, usual, expected)
     if len(delimiter) != 1 or delimiter in '"\r\n':
         raise CorralError(
             f"A delimiter is one character, but got {delimiter!r}. Pass --delimiter ';' or the like."
         )
-    split = list(_split(text.head, delimiter))
+    widths = Counter(len(row) for row, _ in _split(text.head, delimiter) if row) if text.escaped else {}
+    escape = _choose_escape(text.escaped[:100], delimiter, max(widths, key=lambda n: widths[n], default=0))
+    split = list(_split(text.head, delimiter, escapechar=escape))
     rows = [row for row, _ in split]
-    if not any(cell.strip() for row in rows for cell in row):
-        raise empty_file(text.path)
-    check_size(0, max(map(len, rows)))
-    heading = find_heading(rows, options.header, expected)
+    check_size(0, width := max(map(len, rows), default=0))
+    heading = find_heading(text.path, rows, options.header, expected)
     names, start = heading.names, heading.first_data_row
-    skipped_lines = split[start - 1][1] if start else 0
-    n_required = 1 + max((at for at, name in enumerate(names) if name != unnamed(at)), default=0)
-    # A title may have quotes that are no CSV, and from which DuckDB's `skip` would not recover.
-    needs_copy = delimiter == " " or any(
-        '"' in line for line in text.head[: skipped_lines - heading.has_header]
-    )
-    edit = (_squeeze if delimiter == " " else str) if needs_copy else None
+    n_skipped = split[start - 1][1] if start else 0
+    n_lines = text.n_lines - n_skipped
+    # Lenient mode would let an open quote swallow rows, so it is for files whose rows are one line each.
+    is_strict = text.has_unpaired_quotes
     arguments = {
         "auto_detect": False,
         "header": False,
-        "skip": 0 if needs_copy else start,
         "delim": delimiter,
         "quote": '"',
-        "escape": '"',
-        # With spare columns and padding, a short row ends in nulls and a long one fills a spare.
-        "columns": {str(at): "VARCHAR" for at in range(max(map(len, rows)) + 1)},
+        "escape": escape or '"',
+        "strict_mode": is_strict,
+        "columns": {str(at): "VARCHAR" for at in range(width + 2)},  # a long row fills the spare ones
         "null_padding": True,
-        "nullstr": _NEVER_A_CELL,
+        "nullstr": [_BLANK_LINE, "\\N"] if escape else _BLANK_LINE,
         "parallel": not text.has_quotes,  # DuckDB cannot pad in parallel past a quoted line break
+        "max_line_size": _MAX_ROW_BYTES,
+        "buffer_size": _MAX_ROW_BYTES + 2_000_000,
     }
 
+    def edit(line: str) -> str:
+        line = _squeeze(line) if delimiter == " " else line
+        return _BLANK_LINE + line if line == "\n" else line
+
+    def batches(n_rows: int) -> Iterator[pa.RecordBatch]:
+        if width > 1000 and n_lines * width < 10**7 and not is_strict:
+            # DuckDB would take ten seconds to set up 50,000 columns.
+            with open_text(text.path, text.encoding) as file:
+                body = [
+                    row
+                    for row, _ in _split(islice(file, n_skipped, None), delimiter, None, escapechar=escape)
+                ]
+            columns = islice(zip_longest([None] * (width + 2), *body), width + 2)
+            yield pa.record_batch([pa.array(cells[1:], pa.string()) for cells in columns], [""] * (width + 2))
+            return
+        # A title may have quotes that are no CSV, and from which DuckDB's `skip` would not recover.
+        needs_copy = delimiter == " " or text.has_blank_lines or n_skipped > heading.has_header
+        with text.plain_path(*((edit, n_skipped) if needs_copy else ())) as path, connect() as connection:
+            file_arguments = duckdb_file(path) | {"skip": 0 if needs_copy else start}
+            yield from scan(connection, "read_csv", file_arguments | arguments).to_arrow_reader(n_rows)
+
     def frames(n_rows: int) -> Iterator[pd.DataFrame]:
-        n_read = 0
-        with text.plain_path(edit, skipped_lines if needs_copy else 0) as path, connect() as connection:
-            for batch in scan(connection, "read_csv", duckdb_file(path) | arguments).to_arrow_reader(n_rows):
-                _refuse_ragged(batch, len(names), n_required, text.path, n_read)
-                n_read += len(batch)
-                if text.has_quotes:
-                    source.n_rows -= sum(map(_count_line_breaks, batch.columns))
-                yield to_frame(batch.select(range(len(names))), names)
-        if (n_lost := source.n_rows - n_read - text.n_blank_lines) > 0:
+        n_read, n_breaks, ends_short = 0, 0, False
+        for batch in batches(n_rows):
+            _refuse_surplus(batch, len(names), text.path, n_read)
+            columns = batch.columns[: len(names)]
+            if is_strict:
+                n_breaks += sum(pc.sum(pc.count_substring(cells, "\n")).as_py() or 0 for cells in columns)
+                columns = [pc.replace_substring(cells, _BLANK_LINE, "") for cells in columns]
+            n_read, ends_short = n_read + len(batch), columns[-1][-1:].null_count > 0
+            yield to_frame(pa.record_batch(columns, names), names)
+        ends_open = is_strict and ends_short and re.search(f'{re.escape(delimiter)}"[^"]*$', text.last_line)
+        if n_read + n_breaks < n_lines or (ends_open and text.last_line.count('"') % 2):
             raise CorralError(
-                f"Every quote must be closed, but {counted(n_lost, 'line')} of {text.path.name} could not be "
-                f"read after data row {n_read:,}. Close or remove the quote there."
+                f"Every quote must be closed, but {text.path.name} has one that is not, in or before data "
+                f"row {n_read:,}. Close or remove it."
             )
 
-    notes = (
-        []
-        if delimiter == ","
-        else [f"separated by {(_DELIMITERS | {' ': 'spaces'}).get(delimiter, repr(delimiter))}"]
-    )
-    n_rows = text.n_lines - skipped_lines
-    source = Source(names, frames, n_rows, heading.has_header, delimiter, notes + heading.notes)
+    found = FileOptions(text.encoding, delimiter, heading.has_header)
+    source = Source(text.path, names, frames, n_lines, found, heading, is_padded=escape is None)
+    if delimiter != ",":
+        source.notes.append(f"separated by {(_DELIMITERS | {' ': 'spaces'}).get(delimiter, repr(delimiter))}")
     return source
 
 
-def _count_line_breaks(cells: pa.Array) -> int:
-    characters = cells.buffers()[2]
-    if characters is None or not np.any(np.frombuffer(characters, np.uint8) == ord("\n")):
-        return 0
-    return pc.sum(pc.count_substring(cells, "\n")).as_py() or 0
-
-
-def _refuse_ragged(batch: pa.RecordBatch, width: int, n_required: int, path: Path, n_before: int) -> None:
-    """A row with too few or too many cells would put values under the wrong names."""
-    suspect = batch.column(n_required - 1).is_null()
+def _refuse_surplus(batch: pa.RecordBatch, width: int, path: Path, n_before: int) -> None:
+    """A row with too many cells would put values under the wrong names. More may follow the last spare."""
+    suspect = batch.columns[-1].is_valid()
     for spare in batch.columns[width:]:
         suspect = pc.or_(suspect, pc.not_equal(pc.utf8_trim_whitespace(spare), "").fill_null(False))
     for row in pc.indices_nonzero(suspect).to_pylist():
         cells = [cell for column in batch.columns if (cell := column[row].as_py()) is not None]
-        if "".join(cells).strip("\x1a \t\u00a0"):
+        if "".join(cells).strip():
+            more = " or more" if len(cells) == batch.num_columns else ""
             raise CorralError(
                 f"Every row of {path.name} needs {width} cells, but data row {n_before + row + 1:,} has "
-                f"{len(cells)}: {quoted(cells)}. Correct or remove that row, and put quotes around any cell "
-                "that holds the delimiter; or pass --delimiter if the file uses another."
+                f"{len(cells)}{more}: {quoted(cells)}. Correct or remove that row, and put quotes around any "
+                "cell that holds the delimiter; or pass --delimiter if the file uses another."
             )

@@ -1,45 +1,60 @@
 """Finding, in a sheet's first rows, where the table starts and whether it has a header."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from corral.data.cells import MEASUREMENT_GAP_MARKERS, counted, fold, quoted, tidy
+from corral.data.cells import MEASUREMENT_GAP_MARKERS, cell_text, fold, quoted, tidy
 from corral.data.frames import match_columns
 from corral.data.spelling import as_float
+from corral.errors import CorralError
 
 HEAD_ROWS = 200
+MAX_EDGE_ROWS = 30
+FIGURE = re.compile(r"[\W_]*\d[\d\W_]*(?:[et][-+]?\d[\d\W]*z?|[ap]m)?|true|false|-?inf")
 
-_MAX_TITLE_ROWS = 30
-_FIGURE = re.compile(r"[\W_]*\d[\d\W_]*(?:[et][-+]?\d[\d\W]*z?|[ap]m)?|true|false|-?inf")
+_MAX_COLUMNS = 500
 
 
 @dataclass(frozen=True)
 class Heading:
-    """The column names, the index of the first data row, and what to tell the user about them."""
+    """The column names, the index of the first data row, the text above the header, and notes on them."""
 
     names: list[str]
     first_data_row: int
     has_header: bool
+    titles: list[str]
     notes: list[str]
 
 
-def find_heading(rows: Sequence[Sequence[str]], header: bool | None, expected: Collection[str]) -> Heading:
-    """Read the layout from rows of text, at least one of which is not blank.
+def empty_file(path: Path) -> CorralError:
+    """The error for a file without data."""
+    return CorralError(f"A table needs at least one row of data, but {path.name} has none. Export it again.")
+
+
+def find_heading(
+    path: Path, rows: Sequence[Sequence[str]], header: bool | None, expected: Collection[str]
+) -> Heading:
+    """Read the layout from a file's first rows.
 
     Titles are the rows above the first one that spans the table. That row is a header if it has words above
     columns of figures, or a name in `expected`. Without a header the columns are "0", "1" and so on.
     """
-    width = max(map(len, rows))
-    cells = np.array([[fold(cell) for cell in row] + [""] * (width - len(row)) for row in rows], object)
-    filled = cells != ""
-    figure = np.vectorize(lambda cell: bool(_FIGURE.fullmatch(cell)), [bool])(cells)
+    width = min(max(map(len, rows), default=0), _MAX_COLUMNS)
+    cells = np.array(
+        [[fold(cell[:200]) for cell in row[:width]] + [""] * (width - len(row)) for row in rows], object
+    )
+    if not (filled := cells != "").any():
+        raise empty_file(path)
+    figure = np.vectorize(lambda cell: bool(FIGURE.fullmatch(cell)), [bool])(cells)
     word = ~figure & ~np.vectorize(MEASUREMENT_GAP_MARKERS.__contains__, [bool])(cells)
 
     occupied = np.flatnonzero(filled.any(axis=1))
-    body = occupied[min(len(occupied) // 2, _MAX_TITLE_ROWS) :]
+    body = occupied[min(len(occupied) // 2, MAX_EDGE_ROWS) :]
     populated = np.flatnonzero(filled[body].mean(axis=0) > 0.25)
     of_figures = figure[body].sum(axis=0) > 2 * word[body].sum(axis=0)
     # The first column may lack a name, as a saved index does.
@@ -48,12 +63,16 @@ def find_heading(rows: Sequence[Sequence[str]], header: bool | None, expected: C
     spans |= ~filled[:, 0] & filled[:, -1] & (width == 2)
     captions = word[:, of_figures].any(axis=1)
 
-    top = [row for row in occupied[:_MAX_TITLE_ROWS].tolist() if spans[row]] or [int(occupied[0])]
-    names = [name for name in expected if not name.isdigit()]
-    candidates = occupied[:_MAX_TITLE_ROWS].tolist()
-    hits = {row: sum(at is not None for at in match_columns(names, rows[row])) for row in candidates}
-    best = max(candidates, key=lambda row: (hits[row], spans[row]))
-    if header is not False and hits[best]:
+    candidates = occupied[:MAX_EDGE_ROWS].tolist()
+    top = [row for row in candidates if spans[row]] or candidates[:1]
+    # Of two rows of names, the fuller one names the columns, and the other their groups.
+    found = {
+        row: len(set(match_columns(expected, rows[row])) - {None})
+        for row in candidates
+        if word[row].any() or row == top[0]
+    }
+    best = max(found, key=lambda row: (found[row], spans[row], word[row, of_figures].sum()))
+    if header is not False and found[best]:
         return _with_header(rows, best)
     # In a narrow table, details such as "Exported, 2024-01-01" span it too; a blank row sets them apart.
     apart = [row for row in top[1:10] if not filled[row - 1].any() and word[row, populated].all()]
@@ -62,13 +81,12 @@ def find_heading(rows: Sequence[Sequence[str]], header: bool | None, expected: C
         header = bool(captions[start]) or _reads_as_names(cells[start:], word[start:], of_figures)
     if header:
         return _with_header(rows, start)
-
-    sparse_data = [
-        row for row in occupied[occupied < start] if figure[row, of_figures].any() and not captions[row]
-    ]
-    start = int(min(sparse_data, default=start))
-    notes = [*_title_note(rows, start), "no header, so columns go by position from 0 (--header overrides)"]
-    return Heading([str(at) for at in range(len(rows[top[0]]))], start, False, notes)
+    names = [str(at) for at in range(Counter(len(rows[row]) for row in top).most_common(1)[0][0])]
+    # Rows above may be sparse data, unless they have a word among figures or are the only cell of a line.
+    while start and not captions[start - 1] and (len(rows[start - 1]) != 1 or figure[start - 1, 0]):
+        start -= 1
+    note = "no header, so columns go by position from 0 (--header overrides)"
+    return Heading(names, start, False, row_texts(rows[:start]), [note])
 
 
 def _reads_as_names(cells: np.ndarray, word: np.ndarray, of_figures: np.ndarray) -> bool:
@@ -89,16 +107,14 @@ def _reads_as_names(cells: np.ndarray, word: np.ndarray, of_figures: np.ndarray)
 
 def _with_header(rows: Sequence[Sequence[str]], start: int) -> Heading:
     names: dict[str, None] = {}
-    notes = _title_note(rows, start)
+    notes = []
     for position, cell in enumerate(rows[start]):
         name = tidy(cell) or unnamed(position)
         if name in names:
-            notes.append(
-                f"the second column named {quoted([name])} is read as {quoted([f'{name} ({position})'])}"
-            )
             name = f"{name} ({position})"
+            notes.append(f"a repeated column name is read as {quoted([name])}")
         names[name] = None
-    return Heading(list(names), start + 1, True, notes)
+    return Heading(list(names), start + 1, True, row_texts(rows[:start]), notes)
 
 
 def unnamed(position: int) -> str:
@@ -106,6 +122,6 @@ def unnamed(position: int) -> str:
     return f"Unnamed: {position}"
 
 
-def _title_note(rows: Sequence[Sequence[str]], start: int) -> list[str]:
-    titles = [text for row in rows[:start] if (text := tidy(" ".join(row)))]
-    return [f"skipped {counted(len(titles), 'row')} above the table: {quoted(titles, 2)}"] if titles else []
+def row_texts(rows: Iterable[Iterable[object]]) -> list[str]:
+    """The rows that are not blank, each as one text."""
+    return [text for row in rows if (text := tidy(" ".join(map(cell_text, row))))]

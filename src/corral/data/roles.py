@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from corral.data.cells import quoted
-from corral.data.files import FileOptions, read_table
+from corral.data.files import FileLayout, FileOptions, read_table
 from corral.data.frames import find_columns, names_of
 from corral.data.numerals import decimal_shown, is_numeric
 from corral.data.schema import Schema
@@ -40,9 +40,7 @@ class TrainingTable:
     targets: list[Target]
     groups: Any
     times: np.ndarray | None
-    file_columns: list[str]
-    has_header: bool
-    notes: list[str]
+    layout: FileLayout
 
     @property
     def unlabelled(self) -> int:
@@ -112,7 +110,7 @@ def read_training_table(
         (name,) = find([roles.time])
         shown = next((column.day_first for column in schema.columns if column.name == name), None)
         times = read_times(frame[name], day_first=shown if day_first is None else day_first)
-    return TrainingTable(X, schema, targets, groups, times, names, table.has_header, table.notes)
+    return TrainingTable(X, schema, targets, groups, times, table.layout)
 
 
 def _check_roles(roles: Roles, names: list[str]) -> None:

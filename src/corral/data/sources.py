@@ -1,9 +1,9 @@
-"""An opened table file of any format, and the library calls that read the formats."""
+"""An opened table file of any format, the calls to DuckDB, and the Parquet reader."""
 
 import gzip
 import io
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from glob import escape
 from pathlib import Path
@@ -12,12 +12,11 @@ from typing import IO, Any
 import pandas as pd
 import pyarrow as pa
 
-from corral.data.cells import cell_text, quoted, tidy
-from corral.data.headers import HEAD_ROWS, find_heading
-from corral.errors import CorralError
+from corral.data.cells import counted
+from corral.data.headers import Heading
 
 _TEXT = pd.StringDtype("pyarrow")
-# Whole numbers stay whole beside gaps, and text stays in Arrow's buffers.
+# Whole numbers stay whole beside missing values, and text stays in Arrow's buffers.
 _DTYPES = {
     pa.string(): _TEXT,
     pa.large_string(): _TEXT,
@@ -28,7 +27,7 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class FileOptions:
-    """What the user says about a file. None leaves it to what the file shows."""
+    """How to read a file. None leaves it to what the file shows."""
 
     encoding: str | None = None
     delimiter: str | None = None
@@ -40,15 +39,35 @@ class FileOptions:
 class Source:
     """A file's columns, and its rows in frames of a given length, with cells as the file has them.
 
-    `n_rows` counts empty rows too. It is an upper bound until `frames` has been read to the end.
+    Attributes:
+        n_rows: an upper bound.
+        options: those with which the file is read, whether given or found.
+        heading: the rows above the data, in formats that people lay out by hand.
+        is_padded: whether a null marks the end of a short row.
+        notes: plain words on how the file is read. They quote no cell, so they may be saved with a model.
+        skipped: the text of the rows that are not data.
     """
 
+    path: Path
     names: list[str]
     frames: Callable[[int], Iterator[pd.DataFrame]]
     n_rows: int
-    has_header: bool = True
-    delimiter: str | None = None
+    options: FileOptions
+    heading: Heading | None = None
+    is_padded: bool = False
     notes: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.heading:
+            self.notes += self.heading.notes
+            self.skip(self.heading.titles, "above the table")
+
+    def skip(self, rows: list[str], where: str) -> None:
+        """Record rows that are not data."""
+        if rows:
+            self.notes.append(f"skipped {counted(len(rows), 'row')} {where}")
+            self.skipped += rows
 
 
 def is_gzipped(path: Path) -> bool:
@@ -93,63 +112,19 @@ def parquet_source(path: Path) -> Source:
     """A Parquet file, without the index that pandas may have saved in it."""
     import pyarrow.parquet as pq
 
-    def open_file() -> Any:
-        return pq.ParquetFile(_seekable(path), buffer_size=1 << 20, pre_buffer=False)
+    @contextmanager
+    def opened() -> Iterator[Any]:
+        with open_bytes(path) as file:
+            seekable = io.BytesIO(file.read()) if is_gzipped(path) else file
+            yield pq.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False)
 
-    with open_file() as file:
+    with opened() as file:
         stored = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
         n_rows = file.metadata.num_rows
 
     def frames(n_rows: int) -> Iterator[pd.DataFrame]:
-        with open_file() as file:
+        with opened() as file:
             for batch in file.iter_batches(n_rows):
                 yield to_frame(batch.select(stored), stored)
 
-    return Source(stored, frames, n_rows)
-
-
-def workbook_source(path: Path, options: FileOptions, expected: Collection[str]) -> Source:
-    """One sheet of a workbook: the one asked for, or else the one with the most cells."""
-    from python_calamine import CalamineWorkbook
-
-    with open_bytes(path) as file, CalamineWorkbook.from_filelike(file) as workbook:
-        titles = workbook.sheet_names
-        if options.sheet is not None and options.sheet not in titles:
-            raise CorralError(
-                f"{path.name} has no sheet {options.sheet!r}. Pass --sheet with one of {quoted(titles)}."
-            )
-        sheets = [
-            workbook.get_sheet_by_name(title, load_merged_cells=False)
-            for title in titles
-            if options.sheet in (None, title)
-        ]
-        if not sheets:
-            raise empty_file(path)
-        sheet = max(sheets, key=lambda sheet: sheet.height * sheet.width)
-        rows = sheet.to_python()
-    head = [[cell_text(cell) for cell in row] for row in rows[:HEAD_ROWS]]
-    if not any(tidy(cell) for row in head for cell in row):
-        raise empty_file(path)
-    heading = find_heading(head, options.header, expected)
-    body = rows[heading.first_data_row :]
-
-    def frames(n_rows: int) -> Iterator[pd.DataFrame]:
-        for start in range(0, len(body), n_rows):
-            frame = pd.DataFrame(body[start : start + n_rows], columns=heading.names, dtype=object)
-            yield frame.where(frame != "", None).infer_objects()
-
-    several = sum(sheet.height > 0 for sheet in sheets) > 1
-    notes = [f"read the largest sheet, {sheet.name!r} (--sheet chooses another)"] if several else []
-    return Source(heading.names, frames, len(body), heading.has_header, notes=notes + heading.notes)
-
-
-def empty_file(path: Path) -> CorralError:
-    """The error for a file without data."""
-    return CorralError(f"A table needs at least one row of data, but {path.name} has none. Export it again.")
-
-
-def _seekable(path: Path) -> Path | IO[bytes]:
-    if not is_gzipped(path):
-        return path
-    with open_bytes(path) as file:
-        return io.BytesIO(file.read())
+    return Source(path, stored, frames, n_rows, FileOptions(header=True))
