@@ -47,7 +47,8 @@ def diagnose(schema: Schema, features: Features, target: Target) -> list[Finding
     rows = np.flatnonzero(target.present)
     rows = rows[spread_rows(len(rows), max(200, min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(width, 1))))]
     if width > 3:  # copies of a row agree in everything, and would make any column look telling
-        rows = rows[~pd.Series(row_hashes(features[rows])).duplicated().to_numpy()]
+        hashes = row_hashes(features.numbers[rows], features.codes[rows])
+        rows = rows[~pd.Series(hashes).duplicated().to_numpy()]
     if len(rows) < _MIN_ROWS or width == 0:
         return []
     sample, values = features[rows], target.values[rows]

@@ -1,5 +1,6 @@
 """Assigning rows to folds and to blocks of time, so that validation rows are really new."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -107,7 +108,7 @@ def _per_row(values: Any, n_rows: int, name: str) -> pd.Series:
 def _copies(features: Features, n_folds: int) -> np.ndarray:
     """A code from 0 up for each row, shared by the copies that must stay together."""
     n_rows = len(features)
-    codes = pd.factorize(row_hashes(features))[0]
+    codes = pd.factorize(row_hashes(features.numbers, features.codes))[0]
     sizes = np.bincount(codes)
     if len(sizes) == n_rows or len(sizes) < 2 * n_folds or _repeats_are_natural(features):
         return np.arange(n_rows)
@@ -116,19 +117,25 @@ def _copies(features: Features, n_folds: int) -> np.ndarray:
     return pd.factorize(np.where(common, n_rows + np.arange(n_rows), codes))[0] if common.any() else codes
 
 
-def row_hashes(features: Features) -> np.ndarray:
-    """A 64-bit hash of each row, the same for rows with the same features."""
-    width = features.numbers.shape[1] + features.codes.shape[1]
+def row_hashes(*tables: np.ndarray, ignored: Sequence[int] = ()) -> np.ndarray:
+    """A 64-bit hash of each row of the tables side by side, leaving out the ``ignored`` columns."""
+    width = sum(table.shape[1] for table in tables)
     weights = np.random.default_rng(0).integers(2**64, size=width, dtype=np.uint64) | np.uint64(1)
-    hashes = np.empty(len(features), np.uint64)
+    weights[list(ignored)] = 0
+    hashes = np.empty(len(tables[0]), np.uint64)
     step = 1 + 100_000 // (width + 1)
-    for start in range(0, len(features), step):
-        block = features[start : start + step]
-        numbers = block.numbers.astype(np.float32) + np.float32(0)  # -0.0 becomes 0.0
-        numbers[np.isnan(numbers)] = np.nan  # and every NaN the same bits
-        bits = np.hstack([numbers.view(np.uint32), block.codes.astype(np.uint32)])
-        hashes[start : start + step] = bits.astype(np.uint64) @ weights
+    for start in range(0, len(hashes), step):
+        bits = np.hstack([_bits(table[start : start + step]) for table in tables], dtype=np.uint64)
+        hashes[start : start + step] = bits @ weights
     return hashes
+
+
+def _bits(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind != "f":
+        return values.astype(np.uint32)
+    values = values.astype(np.float32) + np.float32(0)  # -0.0 becomes 0.0
+    values[np.isnan(values)] = np.nan  # and every NaN the same bits
+    return values.view(np.uint32)
 
 
 def _repeats_are_natural(features: Features) -> bool:

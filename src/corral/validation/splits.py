@@ -12,8 +12,9 @@ import pandas as pd
 from corral.data.splits import as_seconds, group_codes, read_times
 from corral.errors import CorralError
 from corral.validation.copies import find_copies, merge_units
-from corral.validation.strata import are_classes, strata_of
+from corral.validation.targets import are_classes, strata_of
 
+_USUAL_FOLDS = 6
 _PLACED_ONE_BY_ONE = 1000
 _MOST_INTERVAL_BLOCKS = 30
 _FEWEST_INTERVAL_BLOCKS = 6
@@ -66,7 +67,7 @@ def row_structure(
     groups: Any = None,
     times: Any = None,
     embargo: Any = None,
-    n_folds: int = 6,
+    n_folds: int = _USUAL_FOLDS,
 ) -> RowStructure:
     """Find the copies and strata among the rows, and read the user's groups or times.
 
@@ -97,9 +98,9 @@ def row_structure(
             raise CorralError(f"The targets need {n_rows:,} rows like the inputs, but have {targets.shape}.")
         classes = are_classes(targets) if classes is None else classes
         strata = strata_of(targets, classes)
-    units = find_copies(numbers, codes, n_folds)
+    units = find_copies(numbers, codes, targets, bool(classes), n_folds)
     if groups is not None:
-        units = _join_groups(group_codes(_one_per_row(groups, n_rows, "groups")), units, n_folds)
+        units = join_groups(group_codes(_one_per_row(groups, n_rows, "groups")), units, n_folds)
     return RowStructure(units, strata, grouped=groups is not None, strata_are_classes=bool(classes))
 
 
@@ -137,6 +138,16 @@ def time_blocks(times: np.ndarray, n_blocks: int) -> np.ndarray:
     middles = np.cumsum(counts) - counts / 2
     blocks = np.arange(len(counts)) if len(counts) <= n_blocks else middles * n_blocks // len(index)
     return np.unique(blocks, return_inverse=True)[1][index]
+
+
+def join_groups(groups: np.ndarray, copies: np.ndarray, n_folds: int = _USUAL_FOLDS) -> np.ndarray:
+    """Merge groups that share a copied row, unless that chains too much of the table together."""
+    if copies.max() + 1 == len(copies):
+        return groups
+    joined = merge_units(groups, copies)
+    enough = joined.max() + 1 >= min(n_folds, groups.max() + 1)
+    largest_allowed = max(np.bincount(groups).max(), len(groups) / n_folds)
+    return joined if enough and np.bincount(joined).max() <= largest_allowed else groups
 
 
 def _forward_splits(times: np.ndarray, embargo: float, n_blocks: int) -> list[Split]:
@@ -190,16 +201,6 @@ def _read_embargo(embargo: Any, times: np.ndarray) -> float:
             f"The times are {kind}, so the embargo must be {form}, from 0 up. It is {embargo!r}."
         )
     return length
-
-
-def _join_groups(groups: np.ndarray, copies: np.ndarray, n_folds: int) -> np.ndarray:
-    """Merge groups that share a copied row, unless that chains too much of the table together."""
-    if copies.max() + 1 == len(copies):
-        return groups
-    joined = merge_units(groups, copies)
-    enough = joined.max() + 1 >= min(n_folds, groups.max() + 1)
-    largest_allowed = max(np.bincount(groups).max(), len(groups) / n_folds)
-    return joined if enough and np.bincount(joined).max() <= largest_allowed else groups
 
 
 def _deal(sizes: np.ndarray, strata: np.ndarray, n_folds: int, rng: np.random.Generator) -> np.ndarray:

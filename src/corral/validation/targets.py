@@ -1,10 +1,11 @@
-"""Strata from targets of any shape."""
+"""Targets of any shape as strata, and as vectors that say how much two rows' targets differ."""
 
 import numpy as np
 import pandas as pd
 
 _QUANTILE_STRATA = 10
 _MISSING_CLASSES = (-1, -100)
+_CLASS_DIMENSIONS = 8
 
 
 def are_classes(targets: np.ndarray) -> bool:
@@ -32,6 +33,30 @@ def strata_of(targets: np.ndarray, classes: bool) -> np.ndarray | None:
         rarest_first = np.argsort(positive.sum(axis=0), kind="stable")
         return np.where(positive.any(axis=1), positive[:, rarest_first].argmax(axis=1), -1)
     return targets.argmax(axis=1) if targets.dtype.kind == "f" else None
+
+
+def target_vectors(targets: np.ndarray, classes: bool) -> np.ndarray | None:
+    """``[rows, k]``, centred and with a total variance of 1: a direction for each class, or an amount's rank.
+
+    Rows without a target are NaN. Sequences, and targets that never vary, give ``None``.
+    """
+    if (strata := strata_of(targets, classes)) is None:
+        return None
+    first = targets.reshape(len(targets), -1)[:, 0]
+    missing = pd.isna(first)
+    if classes:
+        directions = np.random.default_rng(0).normal(size=(strata.max() + 2, _CLASS_DIMENSIONS))
+        vectors = directions[strata]
+        if first.dtype.kind == "i" and len(pd.unique(first)) > 2:  # or the labels may be -1 and 1
+            missing = np.isin(first, _MISSING_CLASSES)
+    else:
+        vectors = pd.Series(first, dtype=float).rank().to_numpy()[:, None]
+    known = vectors[~missing]
+    if np.all(known == known[:1]):
+        return None
+    vectors = (vectors - known.mean(axis=0)) / np.sqrt(known.var(axis=0).sum())
+    vectors[missing] = np.nan
+    return vectors
 
 
 def _quantile_strata(values: np.ndarray) -> np.ndarray:
