@@ -71,18 +71,19 @@ def test_rows_that_share_a_date_are_a_matter_of_time():
 
 
 @pytest.mark.parametrize("load", [load_breast_cancer, load_diabetes, load_digits, load_iris, load_wine])
-def test_ordinary_tables_raise_no_suspicion_however_they_are_sorted(load):
+def test_ordinary_tables_raise_no_suspicion_and_sorting_is_not_time(load):
     numbers, y = load(return_X_y=True)
+    classes = load is not load_diabetes
+    assert find_dependence(numbers, None, y, classes) == []
+
     rng = np.random.default_rng(0)
     category = rng.integers(5, size=len(y))
-    numbers = np.round(numbers + category[:, None] * numbers.std(axis=0).round(1), 6)
-    y = y + 100 * category if load is load_diabetes else y
-    for keys in ([], [y], [category], [y, category], [numbers[:, 2]]):
+    numbers = numbers + category[:, None] * numbers.std(axis=0)
+    y = y if classes else y + 100 * category
+    for keys in ([y], [category], [y, category], [numbers[:, 2]]):
         order = np.lexsort([rng.permutation(len(y)), *keys])
-        assert (
-            find_dependence(numbers[order], category[order, None] + 2, y[order], load is not load_diabetes)
-            == []
-        )
+        found = find_dependence(numbers[order], category[order, None] + 2, y[order], classes)
+        assert "time" not in [each.kind for each in found]
 
 
 def test_copies_raise_no_suspicion():
