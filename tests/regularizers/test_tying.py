@@ -66,22 +66,25 @@ def reloaded(model, transposed, assign):
     return fresh
 
 
+JOURNEYS = {
+    "deepcopy": lambda model, _: copy.deepcopy(model),
+    "pickle": lambda model, _: pickle.loads(pickle.dumps(model)),
+    "to": lambda model, _: model.float().double(),
+    "load": lambda model, transposed: reloaded(model, transposed, assign=False),
+    "assign": lambda model, transposed: reloaded(model, transposed, assign=True),
+    "stack": lambda model, _: corral.Stack([model, model]).member(1),
+}
+
+
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(
-    "journey",
-    [
-        lambda model, _: copy.deepcopy(model),
-        lambda model, _: pickle.loads(pickle.dumps(model)),
-        lambda model, _: model.float().double(),
-        lambda model, transposed: reloaded(model, transposed, assign=False),
-        lambda model, transposed: reloaded(model, transposed, assign=True),
-        lambda model, _: corral.Stack([model, model]).member(1),
-    ],
-    ids=["deepcopy", "pickle", "to", "load", "assign", "stack"],
-)
+@pytest.mark.parametrize("journey", JOURNEYS)
 def test_sharing_survives(journey, transposed):
     original, x = autoencoder(transposed), torch.randn(8, 5)
-    model = journey(original, transposed)
+    if journey == "stack" and transposed:
+        with pytest.raises(corral.CorralError, match="one at a time"):
+            JOURNEYS[journey](original, transposed)
+        return
+    model = JOURNEYS[journey](original, transposed)
     assert_close(model(x), original(x))
     before = model[0].weight.detach().clone()
     trained(model, corral.WeightNoise(0.1), x, x, loss="mse")

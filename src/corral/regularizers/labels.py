@@ -57,7 +57,7 @@ class LabelNoise(TargetTransform):
     def check(self) -> None:
         if self.transition is None:
             return
-        matrix = torch.as_tensor(self.transition, dtype=torch.float64)
+        matrix = torch.as_tensor(self.transition, dtype=torch.float32, device="cpu")
         square = matrix.ndim == 2 and matrix.shape[0] == matrix.shape[1]
         if not (square and (matrix >= 0).all() and ((matrix.sum(1) - 1).abs() < 1e-4).all()):
             raise CorralError(

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from corral.core import Batch, CrossEntropy, Labels, Objective, Recipe, Regularizer, View
-from corral.core.backends import is_compiled, plain_recurrence, uncompiled
+from corral.core._torch import is_compiled
+from corral.core.backends import plain_recurrence, uncompiled
 from corral.core.losses import BinaryCrossEntropy, Loss, LossSpec, as_loss, main_tensor
 from corral.core.modes import evaluating, in_modes
 from corral.core.precision import widen
@@ -73,7 +74,7 @@ def monte_carlo(
         for number in range(samples):
             inputs, weights, edits = objective.new_call(number).begin(batch)
             output = objective.plan.passes.run(inputs, weights | network.spare_buffers(), edits)
-            draws.append(widen(main_tensor(output)))
+            draws.append(widen(main_tensor(output, member_axis=True)))
     outputs = torch.stack(draws)
     if (outputs == outputs[0]).all():
         warnings.warn(

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from corral.core import LossTerm, OnWeights, View, WeightSite
+from corral.core._torch import parameter_table, set_parameter_table
 from corral.core.selectors import Selector, name_modules, select_weights
 from corral.errors import CorralError
 from corral.regularizers.decay import half_squares
@@ -103,10 +104,12 @@ def share(
         )
     if transposed:
         layer, name = _owner(model, link.target)
-        del layer._parameters[name]
-        if not isinstance(layer._parameters, _WithTransposes):
-            layer._parameters = _WithTransposes(layer._parameters)
-        layer._parameters.sources[name] = _owner(model, link.source)
+        table = parameter_table(layer)
+        del table[name]
+        if not isinstance(table, _WithTransposes):
+            table = _WithTransposes(table)
+            set_parameter_table(layer, table)
+        table.sources[name] = _owner(model, link.source)
         model.register_state_dict_post_hook(partial(_Link.add_to_state, link))
     link.tie(model)
     model.register_load_state_dict_pre_hook(link.check_state)
