@@ -18,6 +18,8 @@ IMAGE_PARTS = [
     corral.Shift(1),
     corral.Shift(2, padding="zeros"),
     corral.Affine(1.0),
+    corral.ResizedCrop(0.5),
+    corral.Recolor(0.8),
     corral.Mirror(0.5),
     corral.Cutout(0.5),
     corral.CutMix(1.0),
@@ -38,6 +40,8 @@ FLOAT_PARTS = [
     corral.GradientPenalty(0.1),
 ]
 TOKEN_PARTS = [
+    corral.TokenDropout(0.3),
+    corral.TokenDropout(0.3, replacement=0, keep=(1, 2)),
     corral.FGSM(0.1, on=nn.Embedding),
     corral.PGD(0.1, steps=2, on=nn.Embedding),
     corral.VAT(0.5, on=nn.Embedding),
@@ -48,12 +52,15 @@ GENERAL_PARTS = [
     corral.L2(0.1),
     corral.L2(0.1, anchor="initial"),
     corral.WeightDecay(0.1),
+    corral.WeightDecay(0.1, anchor="initial"),
     corral.L1(0.01),
     corral.L1(0.01, proximal=False),
     corral.GroupLasso(0.01),
     corral.GroupLasso(0.01, over="inputs", proximal=False),
     corral.MaxNorm(0.4),
+    corral.MaxNorm(0.002, anchor="initial"),
     corral.NormBall(1.0),
+    corral.NormBall(0.005, anchor="initial"),
     corral.NormBall(4.0, norm="l1"),
     corral.NormBall(0.5, norm="spectral"),
     corral.NormBudget(0.5, rate=0.01),
@@ -74,6 +81,8 @@ GENERAL_PARTS = [
     corral.Dropout(0.3, gaussian=True),
     corral.Dropout(0.3, shared="example", on="left"),
     corral.DropConnect(0.3),
+    corral.DropConnect(0.3, anchor="initial"),
+    corral.Distillation(1.0),
     corral.RDrop(1.0),
     corral.MeanTeacher(1.0, decay=0.9),
     corral.PseudoLabels(1.0, threshold=0.36),
@@ -126,7 +135,7 @@ class Transformer(Net):
 
 
 def problem(name, seed=0, dtype=torch.float64):
-    """A model, inputs and targets. Some targets are gaps."""
+    """A model, inputs and targets. Some targets are missing."""
     torch.manual_seed(seed)
     y = torch.randint(3, (12,)).index_fill(0, torch.tensor(3), -100)
     if name == "mlp":

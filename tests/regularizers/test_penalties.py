@@ -1,4 +1,5 @@
 import copy
+import math
 from functools import partial
 
 import pytest
@@ -205,7 +206,13 @@ def averaged_by(part, model=None, steps=4):
 
 @pytest.mark.parametrize("buffers", ["average", "live"])
 @pytest.mark.parametrize(
-    ("part", "shares"), [(partial(corral.EMA, 0.5), [1, 2, 4, 8]), (partial(corral.SWA, 1), [0, 1, 1, 1])]
+    ("part", "shares"),
+    [
+        (partial(corral.EMA, 0.5, warmup=False), [1, 2, 4, 8]),
+        (partial(corral.EMA, 0.99), [math.comb(8 + step, 8) for step in range(4)]),
+        (partial(corral.EMA, 0.1), [0.001, 0.009, 0.09, 0.9]),
+        (partial(corral.SWA, 1), [0, 1, 1, 1]),
+    ],
 )
 def test_averages_match_a_hand_calculation_and_swap_back_exactly(part, shares, buffers):
     objective, path = averaged_by(part(buffers=buffers))
@@ -215,6 +222,14 @@ def test_averages_match_a_hand_calculation_and_swap_back_exactly(part, shares, b
             copied = "num_batches" in name or ("running" in name and buffers == "live")
             assert_close(values, path[-1][name] if copied else mean)
     assert_close(model.state_dict(), path[-1], rtol=0, atol=0)
+
+
+def test_an_average_keeps_up_with_a_short_run():
+    task = least_squares()
+    objective = solved(corral.EMA(0.97), task.x, task.y, steps=45, lr=0.05)
+    live = objective(task.x, task.y)
+    with objective.averaged():
+        assert objective(task.x, task.y) < 2 * live
 
 
 def test_a_slow_average_has_no_share_of_the_initial_weights():

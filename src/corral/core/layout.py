@@ -5,7 +5,7 @@ side, and every library has its own word for a block.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import permutations
@@ -46,7 +46,7 @@ class Layout:
 
 
 def trace_layout(network: Network, x: Tree) -> Layout:
-    """Run the model on ``x`` as in evaluation, so that no block is skipped and no statistic moves."""
+    """Run the model once on ``x`` to find them."""
     model, layers = network.layers, dense_layers(network.layers)
     tracer = _Tracer(model, network.stacked)
     with ExitStack() as stack:
@@ -55,12 +55,23 @@ def trace_layout(network: Network, x: Tree) -> Layout:
         for layer, name in layers.items():
             hook = partial(tracer.record_call, name)
             stack.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
-        stack.enter_context(in_modes(dict.fromkeys(network.model.modules(), False)))
-        stack.enter_context(RandomState(network.first_parameter().device).replayed())
-        stack.callback(torch.clear_autocast_cache)  # casts made without gradients must not be reused
-        with uncompiled(), torch.no_grad(), tracer:
+        with rehearsing(network.model), tracer:
             network(x, network.spare_buffers())
     return tracer.layout(dense_inputs(model))
+
+
+@contextmanager
+def rehearsing(model: nn.Module) -> Iterator[None]:
+    """For a pass that only looks. As in evaluation, no block is skipped and no statistic moves."""
+    random_state = RandomState(next(model.parameters()).device)
+    with (
+        in_modes(dict.fromkeys(model.modules(), False)),
+        random_state.replayed(),
+        uncompiled(),
+        torch.no_grad(),
+    ):
+        yield
+    torch.clear_autocast_cache()  # casts made without gradients must not be reused
 
 
 class _Flow(NamedTuple):

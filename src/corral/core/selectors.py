@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from torch import Tensor, nn
 
+from corral.core._torch import NormBase
 from corral.core.printing import as_code
 from corral.errors import CorralError
 
@@ -14,7 +15,7 @@ _OneSelector: TypeAlias = type[nn.Module] | nn.Module | str
 Selector: TypeAlias = _OneSelector | Sequence[_OneSelector] | None
 Side: TypeAlias = Literal["input", "output"]
 
-_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_NORMS = (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,18 @@ def select_weights(model: nn.Module, on: Selector, stacked: bool, frozen: bool =
     return [replace(site, name=first_names[key]) for key, site in chosen.items()]
 
 
+def trainable_weights(model: nn.Module, stacked: bool) -> list[WeightSite]:
+    """Every parameter that training changes, biases and gains too."""
+    names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    return [_site_named(model, name, stacked) for name in names]
+
+
+def running_statistics(model: nn.Module, stacked: bool) -> list[WeightSite]:
+    """Batch norm's means and variances, which training changes too."""
+    sites = (_site_named(model, name, stacked) for name, _ in model.named_buffers())
+    return [site for site in sites if site.attribute in ("running_mean", "running_var")]
+
+
 def select_activations(model: nn.Module, on: Selector, side: Side) -> list[ActivationSite]:
     """The inputs or outputs of the layers that ``on`` names."""
     # Attention reads its output projection's weight without calling that layer.
@@ -177,6 +190,11 @@ def name_modules(model: nn.Module, on: Any) -> Any:
     if isinstance(on, tuple):
         return tuple(names.get(item, item) for item in on)
     return names.get(on, on) if isinstance(on, nn.Module) else on
+
+
+def _site_named(model: nn.Module, name: str, stacked: bool) -> WeightSite:
+    path, _, attribute = name.rpartition(".")
+    return WeightSite(name, model.get_submodule(path), attribute, stacked)
 
 
 def _is_transposed_linear(layer: nn.Module) -> bool:

@@ -9,15 +9,20 @@ from torch import Tensor
 
 from corral.core import LossTerm, OnWeights, Projection, State, View, WeightSite, per_member
 from corral.core.precision import full_precision, widen
+from corral.regularizers.anchors import Anchored
 from corral.regularizers.decay import half_squares
 from corral.regularizers.lasso import soft_threshold
 
 
-class MaxNorm(Projection):
+@dataclass(frozen=True)
+class MaxNorm(Anchored, Projection):
     """After each step, shortens each unit's incoming weights to an L2 norm of at most the strength.
 
     A unit is a row of a ``Linear`` or an ``Embedding``, or an output channel of a convolution,
     transposed or not.
+
+    Args:
+        anchor: Bound each unit's distance from w₀ instead, for a w₀ as in ``L2``.
 
     Srivastava et al., "Dropout", 2014.
     """
@@ -30,12 +35,13 @@ class MaxNorm(Projection):
 
 
 @dataclass(frozen=True)
-class NormBall(Projection):
+class NormBall(Anchored, Projection):
     """After each step, moves each weight tensor to the nearest point whose norm is at most the strength.
 
     Args:
         norm: ``"l2"`` rescales. ``"l1"`` soft-thresholds, which gives exact zeros. ``"spectral"``
             clips the singular values, of a convolution's kernel as a matrix with one row a filter.
+        anchor: The ball's centre, as for ``L2``. By default it is zero.
 
     Duchi et al., "Efficient projections onto the l1-ball for learning in high dimensions", 2008.
     """
@@ -45,6 +51,7 @@ class NormBall(Projection):
     rank = 20
 
     def check(self) -> None:
+        super().check()
         self.require_choice("norm", ("l1", "l2", "spectral"))
 
     def project(self, weight: Tensor, strength: Tensor, site: WeightSite) -> Tensor:

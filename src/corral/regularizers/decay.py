@@ -1,19 +1,18 @@
 """Shrinking weights in proportion to their size (section 7.1.1)."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from corral.core import LossTerm, OnWeights, State, Step, Update, View, WeightSite, member_sum, per_member
+from corral.core import LossTerm, Step, Update, View, member_sum, per_member
 from corral.core.precision import widen
-from corral.errors import CorralError
+from corral.regularizers.anchors import Anchor, Anchored
 
 
 @dataclass(frozen=True)
-class L2(OnWeights, LossTerm):
+class L2(Anchored, LossTerm):
     """Adds ½α‖w − w₀‖² to the loss. With w₀ = 0 this is the ``weight_decay`` of SGD and Adam.
 
     Args:
@@ -27,40 +26,22 @@ class L2(OnWeights, LossTerm):
         corral.L2(0.001, on=nn.Linear, anchor='initial')
     """
 
-    anchor: Literal["initial"] | nn.Module | Mapping[str, Tensor] | None = None
+    anchor: Anchor = None
 
     rank = 10
     decays = True
 
-    def check(self) -> None:
-        if not isinstance(self.anchor, nn.Module | Mapping | None) and not _is_initial(self.anchor):
-            raise CorralError(
-                f"anchor must be 'initial', a module or a state_dict, but got {type(self.anchor).__name__}."
-            )
-
-    def initial_state(self, weights: dict[WeightSite, Tensor], members: int) -> State | None:
-        if self.anchor is None:
-            return None
-        given = self.anchor.state_dict() if isinstance(self.anchor, nn.Module) else self.anchor
-        anchors = {}
-        for site, weight in weights.items():
-            anchor = weight if isinstance(given, str) else given.get(site.name)
-            if anchor is None or anchor.shape not in (weight.shape, weight.shape[1:]):
-                raise CorralError(
-                    f"The anchor needs {site.name!r} of shape {list(weight.shape[1:])}, but has "
-                    f"{anchor if anchor is None else list(anchor.shape)}. Leave that weight out with on=."
-                )
-            anchors[site.key] = widen(anchor.detach()).to(weight.device, copy=True)
-        return State(**anchors)
-
     def term(self, view: View, strength: Tensor) -> Tensor:
-        if view.state is None:
-            return strength * half_squares(view.weights.values())
-        return strength * half_squares(w - getattr(view.state, site.key) for site, w in view.weights.items())
+        return strength * half_squares(self.offset(w, site, view.state) for site, w in view.weights.items())
 
 
-class WeightDecay(Update):
+@dataclass(frozen=True)
+class WeightDecay(Anchored, Update):
     """Multiplies weights by 1 − lr·α at each step, outside the optimizer's statistics, as AdamW does.
+
+    Args:
+        anchor: Decay w − w₀ instead, for a w₀ as in ``L2``. Over a run that shrinks it by about
+            exp(−α·Σlr), so at the small rates of fine-tuning α must be large to matter.
 
     Loshchilov and Hutter, "Decoupled weight decay regularization", 2019.
     """
@@ -68,6 +49,7 @@ class WeightDecay(Update):
     rank = 10
     decays = True
     before_step = True
+    elementwise = True
 
     def update(self, weight: Tensor, strength: Tensor, step: Step) -> Tensor:
         return weight.mul_(1 - step.rate * per_member(strength, weight))
@@ -76,7 +58,3 @@ class WeightDecay(Update):
 def half_squares(weights: Iterable[Tensor]) -> Tensor:
     """``[K]``: ½‖w‖² over all of ``weights``."""
     return torch.stack([member_sum(wide * wide) for wide in map(widen, weights)]).sum(0) / 2
-
-
-def _is_initial(anchor: object) -> bool:
-    return isinstance(anchor, str) and anchor == "initial"

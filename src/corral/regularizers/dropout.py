@@ -10,12 +10,16 @@ from torch import Tensor
 from corral.core import ActivationTransform, LossTerm, Noise, View, WeightTransform, per_member
 from corral.core.trees import tensors
 from corral.errors import CorralError
+from corral.regularizers.anchors import Anchored
 from corral.regularizers.pixels import is_channels_last
 
 
 @dataclass(frozen=True)
 class Dropout(ActivationTransform):
     """Zeroes each activation with probability p, and scales the rest by 1 / (1 − p).
+
+    By default it acts on the input of each hidden linear layer. In a transformer it acts on the output of
+    each residual branch, and in the head.
 
     Args:
         shared: The axes of the activation along which one mask is repeated; the batch is axis 0.
@@ -68,10 +72,14 @@ class Dropout(ActivationTransform):
         return [members, *sizes]
 
 
-class DropConnect(WeightTransform):
+@dataclass(frozen=True)
+class DropConnect(Anchored, WeightTransform):
     """Zeroes each weight with probability p, and scales the rest. One mask serves a batch.
 
     On a recurrent layer, ``on="*weight_hh*"`` gives the weight-dropped LSTM of Merity et al., 2017.
+
+    Args:
+        anchor: Drop entries of w − w₀ instead, for a w₀ as in ``L2``. That is the Mixout of Lee et al., 2020.
 
     Wan et al., "Regularization of neural networks using DropConnect", 2013.
     """

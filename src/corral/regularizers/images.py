@@ -1,7 +1,7 @@
 """Label-preserving changes to images, drawn afresh for each example (section 7.4).
 
 Images are ``[batch, channels, height, width]``. A target with a value for each pixel moves with its
-image; where ``padding="zeros"`` brings in blank pixels, it has a gap.
+image; where ``padding="zeros"`` brings in blank pixels, it is marked as missing.
 """
 
 import math
@@ -20,9 +20,9 @@ from corral.regularizers.pixels import (
     Padding,
     first_image,
     in_layout_of,
+    mark_missing,
     move_batch,
     random_boxes,
-    with_gaps,
 )
 
 
@@ -81,7 +81,10 @@ class Shift(BatchTransform):
             return move_batch(self, batch, gather)
         outside = outside_rows[:, :, None, :, None] | outside_columns[:, :, None, None, :]
         return move_batch(
-            self, batch, lambda x: gather(x).masked_fill_(outside, 0), lambda y: with_gaps(gather(y), outside)
+            self,
+            batch,
+            lambda x: gather(x).masked_fill_(outside, 0),
+            lambda y: mark_missing(gather(y), outside),
         )
 
     def _sources(self, offsets: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -125,37 +128,47 @@ class Affine(BatchTransform):
             self.require_within(name, "[0, inf)")
 
     def transform(self, batch: Batch, strength: Tensor, noise: Noise) -> Batch:
-        images = first_image(self, batch.x)
-        grid = self._grid(images.shape, strength, noise)
-        active = per_member(strength > 0, images)
-
-        def warp(x: Tensor, padding: str = self.padding) -> Tensor:
-            mode = "bilinear" if x.is_floating_point() else "nearest"
-            warped = F.grid_sample(x.flatten(0, 1).to(grid.dtype), grid, mode, padding, align_corners=False)
-            return warped.view(x.shape).to(x.dtype).where(active, x)
-
-        def warp_target(y: Tensor) -> Tensor:
-            if self.padding != "zeros":
-                return warp(y)
-            outside = (grid.abs() > 1).any(-1).view(*y.shape[:2], 1, *y.shape[3:])
-            return with_gaps(warp(y, "border"), outside)
-
-        return move_batch(self, batch, warp, warp_target)
-
-    def _grid(self, shape: torch.Size, strength: Tensor, noise: Noise) -> Tensor:
-        """``[K·B, H, W, 2]``: where each output pixel is read, from −1 to 1."""
-        members, examples, _, height, width = shape
+        members, examples, _, height, width = first_image(self, batch.x).shape
         limits = [math.radians(self.degrees), self.scale, self.shear, 2 * self.shift, 2 * self.shift]
         draws = (noise.uniform((members, examples, 5)) * 2 - 1) * strength[:, None, None]
         angle, log_zoom, shear, right, down = (draws * draws.new_tensor(limits)).flatten(0, 1).unbind(1)
         cos, sin = angle.cos() * log_zoom.exp(), angle.sin() * log_zoom.exp()
         aspect = height / width  # so that a rotation is one in pixels
         entries = [cos, (shear * cos - sin) * aspect, right, sin / aspect, shear * sin + cos, down]
-        rows, columns = ((torch.arange(n, device=draws.device).to(draws) * 2 + 1) / n - 1 for n in shape[3:])
-        pixels = torch.stack(torch.broadcast_tensors(columns, rows[:, None], rows.new_ones(())))
-        with full_precision(draws.device):
-            grid = torch.stack(entries, 1).view(-1, 3) @ pixels.view(3, -1)
-        return grid.view(-1, 2, height, width).movedim(1, -1)
+        return _warp_batch(self, batch, entries, strength, self.padding)
+
+
+@dataclass(frozen=True)
+class ResizedCrop(BatchTransform):
+    """Cuts a random box out of each image, and stretches it to the image's size.
+
+    The box keeps between 1 − strength and all of the area, so ImageNet's customary crop is 0.92.
+
+    Args:
+        ratio: The most by which the box may be wider, or taller, than the image's own proportions.
+
+    Szegedy et al., "Going deeper with convolutions", 2015.
+    """
+
+    strength: Strength = 0.5
+    ratio: float = 4 / 3
+
+    allowed = "[0, 1)"
+    rank = 28
+
+    def check(self) -> None:
+        self.require_within("ratio", "[1, inf)")
+
+    def transform(self, batch: Batch, strength: Tensor, noise: Noise) -> Batch:
+        draws = noise.uniform((*first_image(self, batch.x).shape[:2], 4)).to(strength.dtype)
+        log_area = (-draws[..., 0] * strength[:, None]).log1p().flatten()
+        stretch, right, down = (draws[..., 1:] * 2 - 1).flatten(0, 1).unbind(1)
+        # A large box is stretched less, so that every draw fits and none need be made again.
+        log_ratio = stretch * (-log_area).clamp(max=math.log(self.ratio))
+        width, height = ((log_area + log_ratio) / 2).exp(), ((log_area - log_ratio) / 2).exp()
+        zero = torch.zeros_like(width)
+        entries = [width, zero, right * (1 - width), zero, height, down * (1 - height)]
+        return _warp_batch(self, batch, entries, strength, "border")
 
 
 @dataclass(frozen=True)
@@ -183,3 +196,35 @@ class Cutout(BatchTransform):
             return in_layout_of(x, torch.where(boxes, x.new_full((), self.fill), x))
 
         return batch._replace(x=map_features(blank, batch.x))
+
+
+def _warp_batch(
+    part: BatchTransform, batch: Batch, entries: list[Tensor], strength: Tensor, padding: Padding
+) -> Batch:
+    """Resample each image through an affine map, given as the six entries ``[K·B]`` of its matrix."""
+    images = first_image(part, batch.x)
+    grid = _affine_grid(entries, *images.shape[3:])
+    active = per_member(strength > 0, images)
+
+    def warp(x: Tensor, padding: str = padding) -> Tensor:
+        mode = "bilinear" if x.is_floating_point() else "nearest"
+        warped = F.grid_sample(x.flatten(0, 1).to(grid.dtype), grid, mode, padding, align_corners=False)
+        return warped.view(x.shape).to(x.dtype).where(active, x)
+
+    def warp_target(y: Tensor) -> Tensor:
+        if padding != "zeros":
+            return warp(y)
+        outside = (grid.abs() > 1).any(-1).view(*y.shape[:2], 1, *y.shape[3:])
+        return mark_missing(warp(y, "border"), outside)
+
+    return move_batch(part, batch, warp, warp_target)
+
+
+def _affine_grid(entries: list[Tensor], height: int, width: int) -> Tensor:
+    """``[K·B, H, W, 2]``: where each output pixel is read, from −1 to 1."""
+    like = entries[0]
+    rows, columns = ((torch.arange(n, device=like.device).to(like) * 2 + 1) / n - 1 for n in (height, width))
+    pixels = torch.stack(torch.broadcast_tensors(columns, rows[:, None], rows.new_ones(())))
+    with full_precision(like.device):
+        grid = torch.stack(entries, 1).view(-1, 3) @ pixels.view(3, -1)
+    return grid.view(-1, 2, height, width).movedim(1, -1)

@@ -25,3 +25,8 @@ def map_float_inputs(part: Regularizer, function: Callable[[Tensor], Tensor], x:
     """Apply ``function`` to each of ``float_inputs``."""
     float_inputs(part, x)
     return map_features(lambda values: function(values) if values.is_floating_point() else values, x)
+
+
+def replace_input(x: Tree, old: Tensor, new: Tensor) -> Tree:
+    """``x`` with one of its tensors replaced."""
+    return map_features(lambda values: new if values is old else values, x)

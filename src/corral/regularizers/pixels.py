@@ -52,7 +52,7 @@ def move_batch(part: Regularizer, batch: Batch, move: Move, move_target: Move | 
     return Batch(map_planes(part, move, batch.x, size), tuple(labels))
 
 
-def with_gaps(target: Tensor, outside: Tensor) -> Tensor:
+def mark_missing(target: Tensor, outside: Tensor) -> Tensor:
     """Mark the target as missing where no pixel of the image landed."""
     if target.is_floating_point():
         return target.masked_fill(outside, torch.nan)

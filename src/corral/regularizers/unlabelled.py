@@ -1,6 +1,5 @@
 """Learning from a model's own predictions on inputs that have no labels (section 7.6)."""
 
-import glob
 import math
 import warnings
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from corral.core import Batch, BatchTransform, CrossEntropy, Labels, LossTerm, State, View, WeightSite
 from corral.core.losses import IGNORED_LABEL, BinaryCrossEntropy, Loss
 from corral.core.precision import widen
-from corral.core.selectors import select_weights
+from corral.core.selectors import trainable_weights
 from corral.core.trees import Tree, map_tensors, tensors
 from corral.errors import CorralError
 from corral.regularizers.averages import EMA
@@ -26,7 +25,7 @@ Transforms = BatchTransform | tuple[BatchTransform, ...]
 
 
 @dataclass(frozen=True)
-class SelfTaught(LossTerm):
+class ConsistencyTerm(LossTerm):
     """Trains the model, on augmented inputs and with its noise on, towards a prediction on clean ones."""
 
     augment: Transforms | None = field(default=None, kw_only=True)
@@ -48,11 +47,11 @@ class SelfTaught(LossTerm):
 
 
 @dataclass(frozen=True)
-class MeanTeacher(SelfTaught):
+class MeanTeacher(ConsistencyTerm):
     """Adds α·KL(teacher(x) ‖ model(augmented x)), or the squared difference for numbers.
 
     The teacher is a moving average of the weights, run in eval mode. The inputs are those passed as
-    ``unlabelled=`` or, without any, the batch's own, gaps included.
+    ``unlabelled=`` or, without any, the batch's own, labelled or not.
 
     Args:
         decay: The average's decay per step. At 0 the model is its own teacher.
@@ -70,8 +69,7 @@ class MeanTeacher(SelfTaught):
         self.require_within("decay", "[0, 1)")
 
     def weight_sites(self, model: nn.Module, stacked: bool) -> list[WeightSite]:
-        names = [glob.escape(name) for name, weight in model.named_parameters() if weight.requires_grad]
-        return select_weights(model, names, stacked)
+        return trainable_weights(model, stacked)
 
     def initial_state(self, weights: dict[WeightSite, Tensor], members: int) -> State:
         copies = {site.key: widen(weight).clone() for site, weight in weights.items()}
@@ -91,18 +89,20 @@ class MeanTeacher(SelfTaught):
         return strength * view.divergence(reference, output, unlabelled=True)
 
     def advance(self, state: Any, weights: dict[WeightSite, Tensor], strength: Tensor) -> None:
-        share = EMA(self.decay).share(torch.full_like(state.steps, self.decay), state.steps.add_(1))
+        share = EMA(self.decay, warmup=False).share(
+            torch.full_like(state.steps, self.decay), state.steps.add_(1)
+        )
         for site, weight in weights.items():
             getattr(state.teacher, site.key).lerp_(weight.to(share.dtype), share)
 
 
 @dataclass(frozen=True)
-class PseudoLabels(SelfTaught):
+class PseudoLabels(ConsistencyTerm):
     """Adds α times the loss on augmented inputs against the classes that the model is sure of on clean ones.
 
     It is a mean over all the inputs, in which the unsure count as 0. The inputs are those passed as
-    ``unlabelled=`` or, without any, the batch's own, gaps included. The share that passed in the last call
-    is ``objective.state["PseudoLabels"].acceptance``, with one entry a member.
+    ``unlabelled=`` or, without any, the batch's own, labelled or not. The fraction that passed in the last
+    call is ``objective.state["PseudoLabels"].acceptance``, with one entry a member.
 
     Args:
         threshold: The probability that a class needs.
