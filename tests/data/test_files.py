@@ -147,6 +147,7 @@ def test_columns_as_written_keep_their_spelling_and_point_to_the_header(save):
         (b"a;b\n1.234;5\n", "'1.234'.*--decimal"),
         (b"a,b\n" + b"1,2\n" * 300 + b"1,2,3\n", "data row 301 has 3"),
         (b"a,b\n" + b"1,2\n" * 300 + b"1,2,,,,3\n", "data row 301 has 4 or more"),
+        (b'k,v\n"3,1",1.250\n"5,2",2.500\n', "'1.250'.*--decimal"),
         (b'a,b\n1,2\n3,"x', "quote"),
         (b'a,b\n1,"x\n3,4\n5,"y\n7,8\n', "quote"),
         (b'a,b\n1,2\n5" x,"y\n3,4\n', "quote"),
@@ -222,6 +223,12 @@ def test_a_sparse_first_row_without_a_header_is_predicted(first, save):
         save(f"{first}\n{rows}"), Schema.infer(table.frame), training_options=table.layout.options
     )
     assert batch.frame.index.tolist() == list(range(1, 22))
+
+
+def test_lists_in_one_column_do_not_respell_the_others_at_prediction(save):
+    table = read_table(path := save('k,v\n"3,1",1.250\n"5,2",2.500\n'), decimal=".")
+    schema = Schema.infer(table.frame, decimal=".")
+    assert_same(streamed(path, schema), schema, table.frame)
 
 
 def test_many_outputs_make_small_batches(save):

@@ -1,7 +1,7 @@
 """Streaming a table file for prediction, read as the training file was unless it shows otherwise."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import pandas as pd
 from corral.data.cells import quoted
 from corral.data.columns import NUMERIC_KINDS
 from corral.data.dates import day_first_shown
-from corral.data.files import assumed_decimal, data_frames, open_source, reading_errors
+from corral.data.files import assumed_decimal, data_frames, may_be_lists, open_source, reading_errors
 from corral.data.frames import find_columns, match_columns
 from corral.data.numerals import (
     consensus,
@@ -89,7 +89,7 @@ class Batches:
         self._kept = dict(zip(keep, find_columns(keep, self.source.names), strict=True))
         self._schema, self._batch_rows = schema, max(100, BATCH_CELLS // (len(names) + n_outputs))
         self._given = replace(spelling, na_values=schema.spelling.na_values + spelling.na_values)
-        self._marks = _Convention(decimal_shown, table_decimal, "--decimal . or --decimal ,")
+        self._marks = _Convention(decimal_shown, self._file_decimal, "--decimal . or --decimal ,")
         self._orders = _Convention(
             day_first_shown,
             lambda columns: consensus(map(day_first_shown, columns)),
@@ -112,6 +112,9 @@ class Batches:
                 ordered = {column.name: features.get(column.name, np.nan) for column in self._schema.columns}
                 inputs, *others = (pd.DataFrame(part, frame.index) for part in (ordered, kept, targets))
                 yield Batch(inputs, self._spellings(features), *others)
+
+    def _file_decimal(self, columns: Collection[pd.Series]) -> str | None:
+        return None if may_be_lists(columns, self.source.options.delimiter) else table_decimal(columns)
 
     def _spellings(self, features: dict[str, pd.Series]) -> dict[str, Spelling]:
         columns = {column.name: column for column in self._schema.used_columns}

@@ -187,6 +187,14 @@ def _without_edges(
     return frame.infer_objects() if source.options.sheet else frame
 
 
+def may_be_lists(columns: Iterable[pd.Series], delimiter: str | None) -> bool:
+    """Whether a comma-separated file shows decimal commas in one column only, where 3,1 may be a list."""
+    if delimiter != ",":
+        return False
+    with_commas = [cells for cells in columns if decimal_shown(cells) == ","]
+    return len(with_commas) == 1 and not pc.any(pc.match_substring(arrow_text(with_commas[0]), ".")).as_py()
+
+
 def assumed_decimal(delimiter: str | None, trained: str | None) -> tuple[str | None, str]:
     """For a file that does not show its decimal mark: the mark to assume, and the marks to refuse in 1,234.
 
@@ -237,13 +245,13 @@ def _convert_numbers(
 ) -> str | None:
     """Replace each text column of clean numbers by floats, and return the file's decimal mark."""
     written = {name: cells for name, cells in columns.items() if not is_numeric(cells.dtype)}
-    groups: dict[tuple[str, ...], pd.Series] = {}
-    if len(written) > 1000 and (bare := _bare_numbers(written, kept)):
-        groups[bare] = pd.concat([written.pop(name) for name in bare], ignore_index=True).rename(bare[0])
+    groups = _pop_bare_numbers(written, kept) if len(written.keys() - kept) > 1000 else {}
     groups |= {(name,): cells for name, cells in written.items() if guess_kind(cells, spelling) == "number"}
     decimal, doubted = spelling.decimal or table_decimal(groups.values()), ""
     if decimal is None:
         decimal, doubted = assumed_decimal(delimiter, None)
+    elif decimal == "," and not spelling.decimal and may_be_lists(groups.values(), delimiter):
+        decimal, doubted = ".", ".,"
 
     def convert(names: tuple[str, ...]) -> dict[str, np.ndarray]:
         cells = groups[names]
@@ -264,9 +272,14 @@ def _convert_numbers(
     return decimal
 
 
-def _bare_numbers(columns: dict[str, pd.Series], kept: set[str]) -> tuple[str, ...]:
-    """The columns of plain numbers. In a wide table they are read as one, as each call has a fixed cost."""
+def _pop_bare_numbers(columns: dict[str, pd.Series], kept: set[str]) -> dict[tuple[str, ...], pd.Series]:
+    """The columns of plain numbers, end to end. A wide table reads them as one, as each call has a cost."""
     names = np.array([name for name in columns if name not in kept], object)
     text = pa.chunked_array([arrow_text(columns[name]) for name in names]).combine_chunks()
-    is_bare = pc.match_substring_regex(text, _BARE_NUMBER).fill_null(True).to_numpy(zero_copy_only=False)
-    return tuple(names[is_bare.reshape(len(names), -1).all(axis=1)])
+    matches = pc.match_substring_regex(text, _BARE_NUMBER).fill_null(True).to_numpy(zero_copy_only=False)
+    if not (is_bare := matches.reshape(len(names), -1).all(axis=1)).any():
+        return {}
+    for name in names[is_bare]:
+        del columns[name]
+    cells = pd.arrays.ArrowStringArray(text.filter(is_bare.repeat(len(text) // len(names))))
+    return {tuple(names[is_bare]): pd.Series(cells, name=names[is_bare][0])}
