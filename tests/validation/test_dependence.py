@@ -47,6 +47,16 @@ def test_units_are_found_by_their_constant_columns(shuffled):
     assert "150 groups by 'x', 'y', 'z'" in found.description
 
 
+def test_units_are_found_when_cases_come_before_controls():
+    rng = np.random.default_rng(0)
+    patient = np.arange(360) // 6
+    numbers = rng.normal(size=(60, 6))[patient] + 0.5 * rng.normal(size=(360, 6))
+    (found,) = find_dependence(np.c_[numbers, patient], None, patient < 30, None)
+    assert partition(found.groups) == partition(patient)
+    (found,) = find_dependence(numbers, None, patient < 30, None)
+    assert partition(found.groups) == partition(patient // 5)
+
+
 def test_an_amount_in_whole_numbers_and_an_idle_identifier_are_not_units():
     rng = np.random.default_rng(0)
     age, clerk = rng.integers(18, 80, (2, 1000))
@@ -62,6 +72,12 @@ def test_time_order_is_found_in_the_rows_or_in_a_column():
     for step in (np.arange(400), np.arange(400)[::-1], np.random.default_rng(0).permutation(400)):
         (found,) = find_dependence(np.c_[numbers[step], step], None, y[step], False, "abcdt")
         assert (found.column, found.times.tolist()) == ("t", step.tolist())
+
+
+def test_a_running_total_is_in_time_order_only_beside_a_date():
+    numbers = np.c_[np.random.default_rng(0).normal(size=100), np.arange(100)]
+    assert find_dependence(numbers, None, np.arange(100.0) ** 2, False, "ab") == []
+    assert find_dependence(numbers, None, np.arange(100.0) ** 2, False, "ab", dates="b")[0].column == "b"
 
 
 def test_rows_that_share_a_date_are_a_matter_of_time():

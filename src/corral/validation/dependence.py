@@ -12,9 +12,11 @@ from corral.data.splits import group_codes, row_hashes
 from corral.validation.repeated_units import find_unit_columns, units_of
 from corral.validation.sample import FEWEST_ROWS, read_column, take_sample
 from corral.validation.splits import RowStructure, join_groups
-from corral.validation.targets import are_classes, target_vectors
-from corral.validation.time_order import find_time_order
+from corral.validation.targets import are_classes, strata_of, target_vectors
+from corral.validation.time_order import find_time_order, is_serial_within_classes
 from corral.validation.windows import find_windows
+
+_RUNS_IN_A_CLASS = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +75,8 @@ def find_dependence(
     if targets is None:
         return []
     targets = np.asarray(targets)
-    vectors = target_vectors(targets, are_classes(targets) if classes is None else classes)
+    classes = are_classes(targets) if classes is None else classes
+    vectors = target_vectors(targets, classes)
     is_table, numbers = numbers.ndim <= 2, numbers.reshape(n_rows, -1)
     codes = np.empty((n_rows, 0), int) if codes is None else codes
     if vectors is None:
@@ -92,6 +95,8 @@ def find_dependence(
     found = [_repeated_units(numbers, codes, unit_indices, names)] if unit_indices else []
     if order := find_time_order(sample, units_of(unit_columns) if unit_columns else None, date_indices):
         found.append(_time_order(numbers, codes, order.column.index if order.column else None, names))
+    if not found and classes and is_serial_within_classes(sample):
+        found.append(_runs_within_classes(strata_of(targets, classes)))
     return found
 
 
@@ -104,6 +109,14 @@ def _repeated_units(
     description = f"the rows form {groups.max() + 1:,} groups by {columns}, with similar targets in each"
     column = names[indices[0]] if names is not None and len(indices) == 1 else None
     return Dependence("groups", description, column, groups=groups)
+
+
+def _runs_within_classes(labels: Any) -> Dependence:
+    """The units are unknown, but cutting each class into a few runs of rows keeps most of them whole."""
+    by_class = pd.Series(labels).groupby(labels)
+    runs = by_class.cumcount() * _RUNS_IN_A_CLASS // by_class.transform("size")
+    description = "neighbouring rows of one class have similar inputs, as if they came in groups"
+    return Dependence("groups", description, groups=pd.factorize(labels * _RUNS_IN_A_CLASS + runs)[0])
 
 
 def _time_order(

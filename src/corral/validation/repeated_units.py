@@ -24,9 +24,7 @@ def find_unit_columns(sample: Sample) -> list[Column]:
     candidates = [[key] for key in keys]
     if constant := _constant_together(sample, keys):
         candidates.append(constant)
-    correlations = np.array(
-        [_intraclass_correlation(units_of(each), sample.residuals) for each in candidates]
-    )
+    correlations = np.array([_unit_effect(each, sample) for each in candidates])
     if correlations.max() < _LEAST_CORRELATION:
         return []
     # A unit's attributes divide the rows much as its identifier does, but the identifier is the one to name.
@@ -91,8 +89,24 @@ def _constant_together(sample: Sample, keys: list[Column]) -> list[Column]:
     return columns if is_unlikely and not one_suffices and _could_be_units(counts, n_rows) else []
 
 
-def _intraclass_correlation(units: np.ndarray, residuals: np.ndarray) -> float:
-    """The share of the residuals' variance that lies between units, or 0 if chance could explain it.
+def _unit_effect(columns: list[Column], sample: Sample) -> float:
+    """The residuals' intraclass correlation, if the columns act as labels and not as amounts."""
+    units = units_of(columns)
+    relabelled = np.append(np.random.default_rng(0).permutation(units.max() + 1), -1)[units]
+    in_any_order = _intraclass_correlation(relabelled, sample.residuals)
+    if in_any_order < _LEAST_CORRELATION / 2:
+        return 0.0
+    if in_order := _intraclass_correlation(units, sample.residuals):
+        return in_order
+    # Units that were numbered cases first and controls last look smooth, but their inputs do not.
+    others = [column.ranks for column in sample.columns if column not in columns]
+    if others and _intraclass_correlation(units, np.column_stack(others)) >= _LEAST_CORRELATION:
+        return in_any_order
+    return 0.0
+
+
+def _intraclass_correlation(units: np.ndarray, values: np.ndarray) -> float:
+    """The share of the variance that lies between units, or 0 if chance could explain it.
 
     It is scaled by the share of rows whose unit has other rows, since only those can be flattered.
 
@@ -101,9 +115,9 @@ def _intraclass_correlation(units: np.ndarray, residuals: np.ndarray) -> float:
     """
     repeated = (units >= 0) & (np.bincount(units + 1)[units + 1] > 1)
     _, units, sizes = np.unique(units[repeated], return_inverse=True, return_counts=True)
-    residuals = residuals[repeated]
-    means = np.column_stack([np.bincount(units, column) for column in residuals.T]) / sizes[:, None]
-    within = np.sum((residuals - means[units]) ** 2) / (len(units) - len(sizes))
+    values = values[repeated]
+    means = np.column_stack([np.bincount(units, column) for column in values.T]) / sizes[:, None]
+    within = np.sum((values - means[units]) ** 2) / (len(units) - len(sizes))
     weights = 1 / (1 / sizes[1:] + 1 / sizes[:-1])
     mean_square = np.mean(weights * np.sum(np.diff(means, axis=0) ** 2, axis=1))
     error = np.sqrt(3 / len(sizes) + 2 / (len(units) - len(sizes)))

@@ -1,6 +1,7 @@
 """A sample of a table, prepared for the tests of repeated units and of time order."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,6 +34,7 @@ class Column:
     values: np.ndarray
     counts: np.ndarray
 
+    @cached_property
     def ranks(self) -> np.ndarray:
         """Each row's rank from -0.5 to 0.5, with ties averaged and missing values in the middle."""
         middles = (np.cumsum(self.counts) - self.counts / 2) / self.counts.sum() - 0.5
@@ -93,7 +95,7 @@ def read_column(
 def _residuals(columns: list[Column], targets: np.ndarray) -> np.ndarray:
     """Categories with many levels are left out of the model: they are the candidates for units."""
     targets = targets - targets.mean(axis=0)
-    regressors = [column.ranks() for column in columns if not column.is_category]
+    regressors = [column.ranks for column in columns if not column.is_category]
     for column in columns:
         if column.is_category and len(column.values) < FEWEST_UNITS:
             regressors.extend(column.levels == np.arange(len(column.values))[:, None])

@@ -26,11 +26,13 @@ def find_time_order(sample: Sample, units: np.ndarray | None, dates: Collection[
     unevenness = {column: -1 if column.index in dates else _unevenness(column) for column in sample.columns}
     candidates = [column for column in sample.columns if unevenness[column] < _MOST_UNEVENNESS]
     candidates.sort(key=unevenness.__getitem__)
+    monotone = next((column for column in candidates if _is_monotone(column.levels)), None)
     blocks = _sorted_blocks(sample)
-    if not _is_sorted_by_target(sample.targets, blocks) and _is_serial(
-        sample, np.arange(n_rows), blocks, units
-    ):
-        return TimeOrder(next((column for column in candidates if _is_monotone(column.levels)), None))
+    if not _is_sorted_by_target(sample.targets, blocks):
+        if _is_serial(sample, np.arange(n_rows), blocks, units):
+            return TimeOrder(monotone)
+    elif monotone and monotone.index in dates:  # as with a running total
+        return TimeOrder(monotone)
 
     shuffled = np.random.default_rng(0).permutation(n_rows)  # ties must not keep the rows' order
     for column in candidates:
@@ -38,6 +40,24 @@ def find_time_order(sample: Sample, units: np.ndarray | None, dates: Collection[
         if _is_serial(sample, order, np.zeros(n_rows, int), units):
             return TimeOrder(column)
     return None
+
+
+def is_serial_within_classes(sample: Sample) -> bool:
+    """Whether the rows are sorted by class, and neighbours within a class have similar inputs."""
+    blocks = _sorted_blocks(sample)
+    if not _is_sorted_by_target(sample.targets, blocks):
+        return False
+    continues = (np.diff(blocks) == 0) & (np.diff(sample.targets[:, 0]) == 0)
+    runs, pairs = np.r_[0, np.cumsum(~continues)], np.flatnonzero(continues)
+    ranks = np.column_stack([column.ranks for column in sample.columns])
+    products, squares = _lagged_sums(_detrended(ranks, runs), pairs)
+    # One column that the rows are also sorted by must not decide it.
+    n_serial = np.count_nonzero(products > _least_autocorrelation(len(pairs)) * squares)
+    return n_serial > max(len(sample.columns) / 2, 1)
+
+
+def _least_autocorrelation(n_pairs: int) -> float:
+    return max(_LEAST_AUTOCORRELATION, _STANDARD_ERRORS / np.sqrt(max(n_pairs, 1)))
 
 
 def _unevenness(column: Column) -> float:
@@ -81,12 +101,12 @@ def _is_serial(sample: Sample, order: np.ndarray, blocks: np.ndarray, units: np.
     pairs = np.arange(len(order) - 1) if units is None else np.flatnonzero(np.diff(units[order]))
     if len(pairs) < FEWEST_ROWS / 2:
         return False
-    bar = max(_LEAST_AUTOCORRELATION, _STANDARD_ERRORS / np.sqrt(len(pairs)))
+    bar = _least_autocorrelation(len(pairs))
     residuals = _detrended(sample.residuals[order], blocks)
     products, squares = _lagged_sums(residuals, pairs)
     if products.sum() <= bar * squares.sum():
         return False
-    ranks = np.column_stack([column.ranks()[order] for column in sample.columns])
+    ranks = np.column_stack([column.ranks[order] for column in sample.columns])
     products, squares = _lagged_sums(_detrended(ranks, blocks), pairs)
     # What the order itself all but fixes, such as the column that the rows are sorted by, is no evidence.
     is_free = squares > 0.05 * len(pairs) * ranks.var(axis=0)
