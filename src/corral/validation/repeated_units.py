@@ -41,7 +41,7 @@ def units_of(columns: list[Column]) -> np.ndarray:
 
 
 def _could_be_units(counts: np.ndarray, n_rows: int) -> bool:
-    return (
+    return bool(
         np.count_nonzero(counts > 1) >= FEWEST_UNITS
         and counts.max() <= _LARGEST_UNIT_SHARE * n_rows
         and counts[counts > 1].sum() >= _LEAST_REPEATED_SHARE * n_rows

@@ -13,7 +13,7 @@ def are_classes(targets: np.ndarray) -> bool:
     if targets.dtype.kind not in "iuf":
         return True
     if targets.size == len(targets):
-        n_distinct = np.count_nonzero(pd.notna(pd.unique(targets.ravel())))
+        n_distinct = pd.Series(targets.ravel()).nunique()
         return n_distinct <= (2 if targets.dtype.kind == "f" else max(len(targets) // 2, 2))
     return targets.ndim == 2 and (_are_flags(targets) or _are_probabilities(targets))
 

@@ -53,7 +53,7 @@ def is_serial_within_classes(sample: Sample) -> bool:
     products, squares = _lagged_sums(_detrended(ranks, runs), pairs)
     # One column that the rows are also sorted by must not decide it.
     n_serial = np.count_nonzero(products > _least_autocorrelation(len(pairs)) * squares)
-    return n_serial > max(len(sample.columns) / 2, 1)
+    return bool(n_serial > max(len(sample.columns) / 2, 1))
 
 
 def _least_autocorrelation(n_pairs: int) -> float:
