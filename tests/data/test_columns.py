@@ -103,6 +103,8 @@ def test_mixed_units_are_not_put_on_one_scale():
     column = infer([f"{50 + value:.3f} {'kg' if value > 0 else 'lb'}" for value in NOISE]).columns[0]
     assert column.kind != "number"
     assert "mixes units" in column.warning
+    assert "some have none" in infer([f"{50 + x:.2f}{'k' if x > 0.5 else ''}" for x in NOISE]).warnings[0]
+    assert infer([f"{row % 7}{'ABCD'[row % 4]}" for row in range(N)]).warnings == []
 
 
 def test_lists_of_one_length_are_numbers():

@@ -118,7 +118,7 @@ def minutes_first_shown(column: pd.Series) -> bool:
 def year_first_shown(column: pd.Series) -> bool:
     """Whether dates like 24/03/15 start with the year: the last part varies more, as days do."""
     parts = [match.groups() for match in map(_ALL_SHORT.match, _sample(column)) if match]
-    n_valid = sum(_midnight(*date, FIRST_YEAR) is not None for date in parts)
+    n_valid = sum(_midnight(year, month, day, FIRST_YEAR) is not None for year, month, day in parts)
     if not parts or n_valid < 0.98 * len(parts):
         return False
     first, _, last = ({int(part) for part in field} for field in zip(*parts, strict=True))
@@ -153,6 +153,8 @@ def first_year_shown(column: pd.Series, spelling: Spelling, year_first: bool) ->
 def zone_shown(column: pd.Series) -> str:
     """The name of the column's time zone, or else its commonest offset; empty if it has neither."""
     zone = getattr(column.dtype, "tz", None)
+    if zone is None and column.dtype.kind == "M":
+        return ""
     if name := getattr(zone, "key", None) or getattr(zone, "zone", None):
         return name
     matches = filter(None, map(_ZONE.search, _sample(column)))

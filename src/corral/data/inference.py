@@ -29,6 +29,7 @@ from corral.data.numerals import (
     has_leading_zeros,
     is_mostly_readable,
     is_numeric,
+    is_plain_text_of_numbers,
     read_numbers,
     refuse_doubtful,
     table_decimal,
@@ -40,7 +41,7 @@ from corral.errors import CorralError
 
 MAX_LEVELS = 10_000
 MAX_WORDS = 12
-FEW_LEVELS = 10
+_FEW_LEVELS = 10
 _PROBE_ROWS = 300
 
 
@@ -61,7 +62,9 @@ def guess_kind(cells: pd.Series, spelling: Spelling) -> Kind:
         return "date" if cells.dtype.kind == "M" else "time"
     if isinstance(cells.dtype, pd.CategoricalDtype):
         return "category"
-    probe = cells.iloc[spread_rows(len(cells), _PROBE_ROWS)]
+    probe = cells if len(cells) <= _PROBE_ROWS else cells.iloc[spread_rows(len(cells), _PROBE_ROWS)]
+    if is_plain_text_of_numbers(probe):
+        return "number"
     if _vector_width(probe):
         return "vector"
     texts = distinct_texts(probe)[1]
@@ -104,7 +107,7 @@ def infer_written_numbers(
     name: str, cells: pd.Series, spelling: Spelling, fallback: str | None, *, forced: bool, unit: str | None
 ) -> tuple[Column, np.ndarray] | None:
     """The record and values of a column of numbers written as text; None if it holds codes or words."""
-    cells = without_unit(cells, unit)
+    written, cells = cells, without_unit(cells, unit)
     decimal = spelling.decimal or decimal_shown(cells) or fallback
     parsed = read_numbers(cells, replace(spelling, decimal=decimal))
     if forced and np.isnan(parsed.values).all() and parsed.unreadable.any():
@@ -120,6 +123,11 @@ def infer_written_numbers(
     column = _describe(name, parsed.values, boolean=level_key(str(first)) in TRUTH_WORDS)
     style = (" with a unit" if unit else "") + (" with decimal commas" if decimal == "," else "")
     note = column.note.replace("numbers", "numbers" + style)
+    if unit and np.mean(~np.isnan(read_numbers(written, spelling).values)) > 0.1:
+        warning = (
+            f"Some numbers of {name!r} have a unit and some have none. All are taken to be in that unit."
+        )
+        column = replace(column, warning=warning)
     return replace(column, note=note, decimal=decimal, unit=unit), parsed.values
 
 
@@ -178,7 +186,7 @@ def infer_categories(
     n_missing = len(cells) - n_present
     if n_present == 0 or (len(counts) == 1 and n_missing == 0):
         return describe_numbers(name, n_missing, len(cells), varies=False)
-    if len(counts) > FEW_LEVELS and not forced:
+    if len(counts) > _FEW_LEVELS and not forced:
         if len(counts) > 0.5 * n_present and (words := _frequent_words([*map(level_key, counts)])):
             column = Column(name, "text", f"free text: flags for {quoted(words, 4)}", words=words)
             return _with_missing(column, n_missing, len(cells))

@@ -43,6 +43,14 @@ def is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "iufb"
 
 
+def is_plain_text_of_numbers(column: pd.Series) -> bool:
+    """A quick test for the commonest kind of column in a file, which counts where there are thousands."""
+    plain = (
+        _cast_plain(arrow_text(column), ".", Spelling()) if isinstance(column.dtype, pd.StringDtype) else None
+    )
+    return plain is not None and bool(np.isfinite(plain).any())
+
+
 def read_numbers(column: pd.Series, spelling: Spelling) -> Parsed:
     """Read each cell on its own. `spelling.decimal` decides only those, like 1,234, that read either way."""
     if is_numeric(column.dtype):
@@ -172,7 +180,7 @@ def units_shown(column: pd.Series) -> list[str]:
     probe = column.iloc[spread_rows(len(column), 1000)]
     cells = [split_unit(text) for text in set(distinct_texts(probe)[1]) if re.search(r"\d", text)]
     units = Counter(unit for _, unit in cells if unit)
-    if len(cells) <= 10 or units.total() < 0.5 * len(cells):
+    if len(cells) <= 10:
         return []
     ranked = sorted(units, key=lambda unit: (-units[unit], unit))
     return [unit for unit in ranked if units[unit] >= max(MIN_SAVED_ROWS, 0.1 * len(cells))]

@@ -23,6 +23,7 @@ Finding = tuple[int, Column, np.ndarray]
 
 _NO_STATISTICS = np.empty((0, 4))
 _MIN_ROWS = 20  # fewer show no pattern
+_MIN_CODES = 5
 _SAMPLE_CELLS = 1_000_000
 _MAX_SERIALS = 8  # a table with more columns of all-different whole numbers is one of measurements
 
@@ -60,7 +61,10 @@ class _Survey:
 
     @cached_property
     def outcomes(self) -> np.ndarray | None:
-        return None if self.targets is None else as_matrix(self.targets)
+        """The targets as a matrix, with numbers ranked so that outliers prove nothing."""
+        if self.targets is None:
+            return None
+        return as_matrix(self.targets.apply(lambda cells: cells.rank() if cells.dtype.kind == "f" else cells))
 
     def typed(self, positions: list[int]) -> Iterator[Finding]:
         names, dtypes, n_rows = names_of(self.frame), self.frame.dtypes.tolist(), len(self.frame)
@@ -98,7 +102,7 @@ class _Survey:
                 continue
             forced = at in self.as_categories
             column = inference.infer_categories(name, cells, spelling, self.outcomes, forced=forced)
-            if not declared:
+            if not declared and (column.kind != "category" or column.rare_share > 0.5):
                 column = replace(column, warning=inference.why_unread(name, cells))
             yield (
                 at,
@@ -148,10 +152,10 @@ class _Survey:
         if column.may_be_dates and self._follows_calendar(values, seasons=not is_serial):
             days = inference.infer_moments(column.name, pd.Series(values), "date", self.spelling, None)
             if days:
-                return at, days[0], _statistics(days[1])
+                return at, replace(days[0], note=f"a spreadsheet's {days[0].note}"), _statistics(days[1])
         if is_serial and not column.unit and not column.name.isdigit():
             self.serials[at] = values.copy()
-        elif is_whole and inference.FEW_LEVELS < n_levels <= len(present) / 3 and self._is_code(values):
+        elif is_whole and _MIN_CODES <= n_levels <= len(present) / 3 and self._is_code(values):
             codes = inference.infer_categories(
                 column.name, pd.Series(values), self.spelling, None, forced=True
             )
@@ -163,7 +167,7 @@ class _Survey:
         if self.outcomes is None or is_unnamed(self.frame):
             return False
         sizes = pd.Series(values).value_counts(normalize=True)
-        if sizes.iloc[0] > 0.25:  # as in an amount that is mostly zero
+        if sizes.iloc[0] > 0.3:  # as in an amount that is mostly zero
             return False
         rows = spread_rows(len(values), max(_SAMPLE_CELLS // self.frame.shape[1], 2_000))
         return is_unordered(values[rows], self.outcomes[rows])

@@ -69,7 +69,7 @@ def target_columns(targets: Iterable[Target]) -> pd.DataFrame:
     """Targets as floats or categories. Labels that are plain integers become integers, as callers expect."""
     columns = {}
     for target in targets:
-        values = pd.Categorical(target.values, target.classes) if target.classes else target.values
+        values: Any = pd.Categorical(target.values, target.classes) if target.classes else target.values
         if target.classes and all(map(_PLAIN_INTEGER.fullmatch, target.classes)):
             values = values.rename_categories([int(label) for label in target.classes])
         columns[target.name] = values
