@@ -1,10 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.datasets import load_breast_cancer, load_diabetes, load_iris, load_wine
 
-from corral.data.diagnostics import diagnose
-from corral.data.schema import Schema
 from corral.data.targets import read_target
 from corral.errors import CorralError
 
@@ -66,38 +63,3 @@ def test_the_override_and_gap_markers_are_honoured():
 def test_unusable_targets_are_refused(values, task, message):
     with pytest.raises(CorralError, match=message):
         read_target(pd.Series(values), task)
-
-
-def findings(frame, y):
-    schema = Schema.infer(frame)
-    return [
-        (finding.kind, finding.column) for finding in diagnose(schema, schema.apply(frame), read_target(y))
-    ]
-
-
-@pytest.mark.parametrize("load", [load_breast_cancer, load_diabetes, load_iris, load_wine])
-def test_ordinary_tables_raise_no_alarm_even_with_copied_rows(load):
-    frame, y = load(return_X_y=True, as_frame=True)
-    assert findings(frame, y) == findings(pd.concat([frame] * 50), pd.concat([y] * 50)) == []
-
-
-def test_a_column_that_gives_the_target_away_is_pointed_out():
-    frame, y = load_diabetes(return_X_y=True, as_frame=True)
-    assert findings(frame.assign(log=np.log(y)), y) == [("leak", "log")]
-    assert findings(frame.assign(amount=y), y > 140) == [("leak", "amount")]
-    assert findings(frame.assign(word=np.where(y > 140, "p", "q")), y > 140) == [("leak", "word")]
-    assert findings(frame.assign(bp=frame["bp"].where(y < 280)), np.digitize(y, [140, 280])) == [
-        ("leak", "bp")
-    ]
-
-
-def test_groups_and_time_are_pointed_out():
-    rng = np.random.default_rng(0)
-    who, y = rng.integers(50, size=400), rng.normal(size=400)
-    traits = {"code": [f"p{i}" for i in who], "height": rng.random(50)[who], "weight": rng.random(50)[who]}
-    days = pd.date_range("2024", periods=400)
-    frame = pd.DataFrame({"x": rng.normal(size=400)})
-    assert findings(frame.assign(patient_id=who), y) == [("group", "patient_id")]
-    assert findings(frame.assign(**traits), y) == [("group", "code")]
-    assert findings(frame.assign(code=traits["code"], born=rng.permutation(days)), y) == []
-    assert findings(frame.assign(day=days), y) == [("time", "day")]

@@ -62,7 +62,7 @@ def training_warnings(
         *schema.warnings,
         *_respelled_classes(targets),
         *_suspect_sentinels(pd.concat(numbers, axis=1), schema.spelling.na_values),
-        *dict.fromkeys(finding.message for finding in findings if finding.kind == "leak"),
+        *dict.fromkeys(finding.message for finding in findings),
     ]
 
 
