@@ -117,6 +117,39 @@ def test_a_scalar_loss_at_the_start_of_the_output_is_not_the_prediction(form):
     assert_close([objective(x, y), objective(x, y)], [expected, expected])
 
 
+class Weighted(nn.Linear):
+    def forward(self, x, labels=None):
+        logits = super().forward(x)
+        return {"loss": F.cross_entropy(logits, labels, torch.tensor([1.0, 5.0])), "logits": logits}
+
+
+@pytest.mark.parametrize("scale", [0.0, 1.0])
+def test_a_loss_with_class_weights_is_not_mistaken_for_the_plain_one(scale):
+    model, batch = (
+        Weighted(4, 2, bias=False),
+        {"x": torch.randn(40, 4), "labels": (torch.arange(40) == 20).long()},
+    )
+    model.weight.data *= scale
+    found, expected = corral.Objective(model)(batch), model(**batch)["loss"]
+    assert_close((found, gradients(found, model)), (expected, gradients(expected, model)))
+
+
+class Wrapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = gpt2()
+
+    def forward(self, **inputs):
+        return self.inner(**inputs)
+
+
+def test_a_wrapper_hides_neither_the_shift_nor_copying():
+    objective = corral.Objective(Wrapped().eval())
+    assert_close(objective(text(labels=TOKENS)).float(), objective.model(**text(labels=TOKENS)).loss)
+    with pytest.raises(corral.CorralError, match="copy"):
+        objective(text(), TOKENS)
+
+
 class OwnLoss(nn.Linear):
     def forward(self, x, labels=None):
         output = super().forward(x)

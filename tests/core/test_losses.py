@@ -47,7 +47,7 @@ def test_an_ambiguous_class_axis_is_refused_until_given():
 
 
 @pytest.mark.parametrize(
-    ("loss", "plain", "gap"),
+    ("loss", "plain", "missing"),
     [
         ("mse", F.mse_loss, math.nan),
         ("binary_cross_entropy", F.binary_cross_entropy_with_logits, math.nan),
@@ -55,10 +55,10 @@ def test_an_ambiguous_class_axis_is_refused_until_given():
         (nn.L1Loss(reduction="none"), F.l1_loss, math.nan),
     ],
 )
-def test_gaps_reach_neither_the_loss_nor_the_gradient(loss, plain, gap):
+def test_missing_targets_reach_neither_the_loss_nor_the_gradient(loss, plain, missing):
     model, x, y = mlp(), torch.randn(8, 4), torch.rand(8, 3)
     present = torch.rand(8, 3) < 0.6
-    found = corral.Objective(model, loss=loss)(x, y.where(present, gap))
+    found = corral.Objective(model, loss=loss)(x, y.where(present, missing))
     expected = plain(model(x)[present], y[present])
     assert_close((found, gradients(found, model)), (expected, gradients(expected, model)))
 
@@ -74,7 +74,7 @@ def test_a_weight_counts_as_repeating_the_example():
     assert_close(loss_of("cross_entropy", output, y, weight=counts), expected)
 
 
-def test_a_diverged_output_is_not_mistaken_for_a_gap():
+def test_a_diverged_output_is_not_mistaken_for_a_missing_target():
     assert loss_of("cross_entropy", torch.full((2, 3), math.nan), torch.zeros(2).long()).isnan()
     assert loss_of("cross_entropy", torch.ones(2, 3), torch.full((2,), -100)) == 0
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from corral.core._torch import runs_step_hooks, step_post_hooks
-from corral.core.bound import Bound
+from corral.core.bound import BoundRegularizer
 from corral.core.regularizer import Kind
 from corral.core.steps import StepSource, TorchSteps
-from corral.errors import CorralError
+from corral.errors import CorralError, CorralWarning
 
 StepHook = Callable[[StepSource], None]
 
@@ -24,7 +24,11 @@ class Attachment:
     """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, parts: Sequence[Bound], before: StepHook, after: StepHook
+        self,
+        optimizer: torch.optim.Optimizer,
+        parts: Sequence[BoundRegularizer],
+        before: StepHook,
+        after: StepHook,
     ) -> None:
         self.optimizer, self.parts, self.before, self.after = optimizer, parts, before, after
         self.steps = TorchSteps(optimizer)
@@ -105,7 +109,9 @@ def _parameters_of(optimizer: Any) -> set[int]:
     return {id(each) for group in getattr(optimizer, "param_groups", ()) for each in group["params"]}
 
 
-def check_optimizer(optimizer: torch.optim.Optimizer, objective: nn.Module, parts: Sequence[Bound]) -> None:
+def check_optimizer(
+    optimizer: torch.optim.Optimizer, objective: nn.Module, parts: Sequence[BoundRegularizer]
+) -> None:
     """Refuse what this optimizer cannot serve, and warn of what would be applied twice."""
     steps = TorchSteps(optimizer)
     if not any(map(steps.group, objective.parameters())):
@@ -116,6 +122,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer, objective: nn.Module, part
             warnings.warn(
                 "Another objective already updates these weights at each step of this optimizer, so both "
                 "will. If this one replaces it, call remove() on the old one.",
+                CorralWarning,
                 stacklevel=3,
             )
     for bound in parts:
@@ -133,6 +140,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer, objective: nn.Module, part
             warnings.warn(
                 f"{bound.part!r} adds to the optimizer's own weight_decay={decays[0]}. "
                 f"Build the optimizer with weight_decay=0 to decay once.",
+                CorralWarning,
                 stacklevel=3,
             )
 
@@ -153,5 +161,5 @@ def adopt(
     optimizer.add_param_group({"params": loose, "weight_decay": 0.0})
 
 
-def _updated(parts: Sequence[Bound]) -> set[int]:
+def _updated(parts: Sequence[BoundRegularizer]) -> set[int]:
     return {id(site.parameter) for bound in parts if bound.kind is Kind.UPDATE for site in bound.weight_sites}

@@ -51,7 +51,8 @@ class RunningMean(nn.Module):
             if not mean.is_floating_point():
                 mean.copy_(live)
                 continue
-            if (axes := mean.ndim * self._network.stacked) not in shaped:
+            axes = mean.ndim if self._network.stacked else 0
+            if axes not in shaped:
                 shaped[axes] = per_member(share, mean) if axes else share[0]
             mean.lerp_(live if live.dtype == mean.dtype else live.to(mean.dtype), shaped[axes])
 

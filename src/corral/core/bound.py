@@ -15,10 +15,10 @@ from corral.core.recipe import Recipe
 from corral.core.regularizer import Kind
 from corral.core.selectors import WeightSite
 from corral.core.weights import LazyWeights, read_weight, sites_of
-from corral.errors import CorralError
+from corral.errors import CorralError, CorralWarning
 
 
-class Bound:
+class BoundRegularizer:
     """What the objective knows about one part of its recipe."""
 
     def __init__(self, part: Any, name: str, network: Network, seeds: Sequence[int] | None) -> None:
@@ -67,6 +67,7 @@ class Bound:
             warnings.warn(
                 f"{self.part!r} does not cover {added}, which were frozen when the objective was built. "
                 f"Build a new objective to include them.",
+                CorralWarning,
                 stacklevel=2,
             )
 
@@ -96,7 +97,7 @@ def member_strengths(part: Any, step: int, members: int, like: Tensor) -> Tensor
     return values.to(like.device, non_blocking=like.device.type == "cuda")
 
 
-def bind(recipe: Recipe, network: Network, seeds: Sequence[int] | None) -> list[Bound]:
+def bind(recipe: Recipe, network: Network, seeds: Sequence[int] | None) -> list[BoundRegularizer]:
     """Bind every part, so that a bad selector is refused even when off; keep those that act."""
     names: Counter[str] = Counter()
     streams: Counter[int] = Counter()
@@ -104,7 +105,7 @@ def bind(recipe: Recipe, network: Network, seeds: Sequence[int] | None) -> list[
     for part in recipe:
         name = type(part).__name__
         names[name] += 1
-        bound = Bound(part, name if names[name] == 1 else f"{name}_{names[name]}", network, seeds)
+        bound = BoundRegularizer(part, name if names[name] == 1 else f"{name}_{names[name]}", network, seeds)
         streams[bound.stream] += 1
         bound.stream += streams[bound.stream]
         if not part.is_off:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from corral.core._torch import lazy_clone, write_count
 from corral.core.batch import Batch, Labels
-from corral.core.bound import Bound
+from corral.core.bound import BoundRegularizer
 from corral.core.checkpointing import Edit, Edits
 from corral.core.modes import evaluating
 from corral.core.plan import Plan
@@ -42,7 +42,7 @@ class Call:
 
     def __init__(self, plan: Plan, number: int) -> None:
         self.plan, self.number, self.terms = plan, number, plan.parts[Kind.LOSS_TERM]
-        self.activations: dict[Bound, list[Tensor]] = {}
+        self.activations: dict[BoundRegularizer, list[Tensor]] = {}
         self._random_states: dict[Kind, RandomState] = {}
         self._copies: list[tuple[Tensor, int]] = []
 
@@ -111,7 +111,11 @@ class Call:
             return self.plan.criterion.counts(self.output, self.batch.labels)
 
     def extra_pass(
-        self, x: Tree, weights: Mapping[WeightSite, Tensor], edits: Mapping[Bound, Edit], number: int
+        self,
+        x: Tree,
+        weights: Mapping[WeightSite, Tensor],
+        edits: Mapping[BoundRegularizer, Edit],
+        number: int,
     ) -> Tree:
         """Another pass, which leaves the buffers alone. Number 0 repeats the first pass's masks."""
         fresh = number != 0
@@ -140,7 +144,7 @@ class Call:
     def _replayed(self, stage: Kind) -> AbstractContextManager[None]:
         return self._random_states[stage].replayed() if stage in self._random_states else nullcontext()
 
-    def _edits(self, of_terms: Mapping[Bound, Edit], number: int) -> Edits:
+    def _edits(self, of_terms: Mapping[BoundRegularizer, Edit], number: int) -> Edits:
         return [
             of_terms.get(bound)
             if bound.kind is Kind.LOSS_TERM

@@ -14,13 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from corral.core._torch import without_compile_wrapper
+from corral.core._torch import NormBase, without_compile_wrapper
 from corral.core.backends import uncompiled
 from corral.core.batch import Labels
-from corral.core.losses import IGNORED_LABEL, CrossEntropy, LossSpec, own_loss_of
+from corral.core.losses import IGNORED_LABEL, CrossEntropy, LossSpec, main_tensor, own_loss_of
 from corral.core.members import Population, per_member
-from corral.core.modes import evaluating
-from corral.core.network import call
+from corral.core.modes import in_modes
+from corral.core.network import Network
 from corral.core.randomness import RandomState
 from corral.core.scoring import Criterion
 from corral.core.trees import Tree, map_tensors, stack, tensors
@@ -28,7 +28,8 @@ from corral.errors import CorralError
 
 _LABEL_KEYS = ("labels", "label")
 _SHIFTED_KEY = "shift_labels"  # from collators that pack several sequences into a row
-_TRIAL_ROWS = 2
+_TRIAL_ROWS = 8
+_TRIAL_LABELS = 512  # fewer rows are tried if they hold more, as a language model's logits are large
 
 
 class _Convention(NamedTuple):
@@ -58,7 +59,7 @@ def split_batch(model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tree, Tree]
         x["labels"] = y
     if convention.shifts and isinstance(y, Tensor):
         y = x.get(_SHIFTED_KEY, _shifted(y))
-    if len(x) == 1 and not _takes(head, *x, by_any_name=True):  # timm calls its images "x"
+    if len(x) == 1 and not _takes(head, *x):  # timm calls its images "x"
         return next(iter(x.values())), y
     return x, y
 
@@ -90,18 +91,14 @@ def refuse_copying(x: Tree, y: Tree) -> None:
     if not _repeats(y[..., :-1], inputs[..., 1:]) and (y != IGNORED_LABEL).any():  # type: ignore[index]
         raise CorralError(
             "y must be the next token at each position, but it equals this causal model's input_ids, which "
-            "would teach it to copy. Call objective(batch) with the labels in the batch, which shifts them, "
-            "or pass y shifted one place to the left with −100 last."
+            "would teach it to copy. Pass y shifted one place to the left with −100 last or, if the model "
+            "takes labels=, call objective(batch) with the labels in the batch."
         )
 
 
-def is_causal(model: nn.Module) -> bool:
-    """Whether ``model`` declares itself a decoder-only language model, by its methods or its name."""
-    head = _head(model)
-    if _is_encoder_decoder(head):
-        return False
-    can_generate = getattr(head, "can_generate", None)
-    return bool(can_generate()) if callable(can_generate) else "CausalLM" in type(head).__name__
+def holds_causal_model(model: nn.Module) -> bool:
+    """Whether ``model`` is a decoder-only language model, or wraps one."""
+    return not _is_encoder_decoder(_head(model)) and any(map(_is_causal, model.modules()))
 
 
 def _convention(model: nn.Module, batch: Mapping[str, Any]) -> _Convention:
@@ -119,24 +116,30 @@ def _convention(model: nn.Module, batch: Mapping[str, Any]) -> _Convention:
 
 
 def _find_convention(model: nn.Module, batch: Mapping[str, Any]) -> _Convention:
-    head, causal = _head(model), is_causal(model)
-    has_labels = _without_labels(batch)[1] is not None
-    takes_labels = _takes(head, "labels", by_any_name=False)
-    if isinstance(model, Population) or (has_labels and not takes_labels):
+    head = _head(model)
+    causal, has_labels = _is_causal(head), _without_labels(batch)[1] is not None
+    if isinstance(model, Population) or (has_labels and not _takes(head, "labels")):
         return _Convention("cross_entropy", causal)
-    if takes_labels and not has_labels:
-        raise _no_labels(batch)
     x, y = _trial_batch(batch, next(model.parameters()).device)
-    output = _run_aside(model, x if y is None else x | {"labels": y})
+    try:
+        output = _run_aside(model, x if y is None else x | {"labels": y})
+    except (TypeError, ValueError) as error:
+        if y is None:  # the targets may be there under another name, which the model does not take
+            raise _no_labels(batch) from error
+        raise
     loss = own_loss_of(output)
     if loss is None and y is None:
         raise _no_labels(batch)
     if loss is None or not math.isfinite(expected := float(loss)):
         return _Convention("cross_entropy", causal)
-    tolerance = max(1e-5, 2 * torch.finfo(loss.dtype).eps) * abs(expected)
-    errors = {each: abs(value - expected) for each, value in _known_losses(output, x, y, causal)}
-    matches = [each for each, error in errors.items() if error <= tolerance]
-    return matches[0] if matches else _Convention("model", causal)
+    # Within rounding of each other, the likelier convention wins.
+    rounding = 2 * torch.finfo(loss.dtype).eps * abs(expected)
+    errors = {
+        each: max(abs(value - expected), rounding) for each, value in _known_losses(output, x, y, causal)
+    }
+    if errors and min(errors.values()) <= max(rounding, 1e-5 * abs(expected)):
+        return min(errors, key=errors.__getitem__)
+    return _Convention("model", causal)
 
 
 def _known_losses(
@@ -147,31 +150,38 @@ def _known_losses(
         return
     shifts = (causal, not causal) if y.ndim > 1 and not y.is_floating_point() else (False,)
     candidates = [_Convention("cross_entropy", shift, axis) for shift in shifts for axis in (-1, 1)]
-    for each in (*candidates, _Convention("mse"), _Convention("binary_cross_entropy")):
+    others = [_Convention("mse"), _Convention("binary_cross_entropy")]
+    for each in others + candidates if y.is_floating_point() else candidates + others:
         target = x.get(_SHIFTED_KEY, _shifted(y)) if each.shifts else y
         try:
             losses = Criterion(each.as_spec())(stack([output]), [Labels(target[None])])
         except CorralError:
             continue
-        yield each, float(losses[""])
+        logits = main_tensor(output)
+        if logits.amin() < logits.amax():  # on constant logits, many other losses agree with these
+            yield each, float(losses[""])
 
 
 def _trial_batch(batch: Mapping[str, Any], device: torch.device) -> tuple[dict[str, Any], Tree]:
-    """The rows with the most labels, if rows can be told apart: ``batch`` may be a whole data set."""
+    """A few rows, as ``batch`` may be a whole data set. Their labels differ, so that class weights show."""
     x, y = _without_labels(batch)
     lengths = {len(each) if isinstance(each, Tensor) and each.ndim else 0 for each in batch.values()}
     if len(lengths) == 1 and (length := lengths.pop()):
-        present = torch.ones(length) if y is None else y.float() != IGNORED_LABEL
-        rows = present.reshape(length, -1).sum(1).argsort(descending=True)[:_TRIAL_ROWS]
+        labels = torch.zeros(length, 1) if y is None else y.reshape(length, -1)
+        count = min(length, _TRIAL_ROWS, max(2, _TRIAL_LABELS // labels.shape[1]))
+        places = torch.linspace(0, length - 1, count, device=labels.device).round().long()
+        rows = labels.float().sum(1).argsort()[places]
         x, y = map_tensors(lambda values: values[rows.to(values.device)], (x, y))
     return map_tensors(lambda values: values.to(device), (x, y))
 
 
 @torch.no_grad()
 def _run_aside(model: nn.Module, x: Tree) -> Tree:
-    """A pass that leaves no trace in the model or in torch's random state."""
-    with evaluating(model), uncompiled(), RandomState(next(model.parameters()).device).replayed():
-        output = call(model, x)
+    """A training pass, where losses may have extra terms, that leaves buffers and the random state alone."""
+    network = Network(model)
+    modes = {layer: not isinstance(layer, NormBase) for layer in model.modules()}
+    with in_modes(modes), uncompiled(), RandomState(network.first_parameter().device).replayed():
+        output = network.run(x, network.spare_buffers())
     torch.clear_autocast_cache()  # casts made without gradients must not be reused
     return output
 
@@ -200,10 +210,17 @@ def _head(model: nn.Module) -> nn.Module:
     return model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
 
 
-def _takes(head: nn.Module, name: str, by_any_name: bool) -> bool:
+def _is_causal(module: nn.Module) -> bool:
+    """Whether it declares itself a decoder-only language model, by its methods or its name."""
+    if _is_encoder_decoder(module):
+        return False
+    can_generate = getattr(module, "can_generate", None)
+    return bool(can_generate()) if callable(can_generate) else "CausalLM" in type(module).__name__
+
+
+def _takes(head: nn.Module, name: str) -> bool:
     parameters = inspect.signature(head.forward).parameters
-    has_kwargs = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return name in parameters or (by_any_name and has_kwargs)
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def _needs_labels(head: nn.Module) -> bool:

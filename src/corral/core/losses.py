@@ -185,8 +185,7 @@ class CrossEntropy(Loss):
 
     @property
     def _stacked_axis(self) -> int:
-        axis = self.class_axis or -1
-        return axis + (axis > 0)
+        return 2 if self.class_axis == 1 else -1
 
     def find_axis(self, logits: Tensor, y: Tensor | None) -> int:
         """The axis of ``logits`` (``[K, B, ...]``) that holds the classes. The first answer is kept."""
@@ -360,7 +359,9 @@ def _without_scalars(output: Tree, scalar_axes: int) -> Tree:
 
     if isinstance(output, Mapping):
         return {key: item for key, item in output.items() if key != "loss" and keep(item)} or output
-    return list(filter(keep, output)) or output if isinstance(output, tuple | list) else output
+    if isinstance(output, tuple | list):
+        return list(filter(keep, output)) or output
+    return output
 
 
 def _follow(module: nn.Module, device: torch.device) -> None:

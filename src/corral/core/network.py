@@ -1,4 +1,4 @@
-"""One face for an ordinary module and a population: values with the member axis in and out."""
+"""One interface to an ordinary module and a population: values with the member axis in and out."""
 
 import inspect
 from collections.abc import Callable, Mapping

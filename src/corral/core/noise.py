@@ -11,7 +11,7 @@ from torch import Tensor
 from corral.core._torch import standard_gamma, untraced
 from corral.core.randomness import seeded_alone
 
-_SHARERS = 16  # the elements of a mask that share one threshold
+_GROUP_SIZE = 16  # how many elements of a mask have the same threshold
 _HIGHEST_BYTE_RATE = 255 / 256
 
 
@@ -105,13 +105,13 @@ class Noise:
 
         The threshold is rounded up or down at random, which makes the rate exact to 2⁻²⁴.
         """
-        members, words = len(rates), -(-size // (4 * _SHARERS))
-        bits = self.fill((members, words * (1 + _SHARERS // 2)), torch.int64, _random_bits)
+        members, words = len(rates), math.ceil(size / (4 * _GROUP_SIZE))
+        bits = self.fill((members, words * (1 + _GROUP_SIZE // 2)), torch.int64, _random_bits)
         whole, fraction = _in_256ths(rates)
         # Comparing is vectorised only into the operands' own type.
         thresholds = bits[:, None, :words].view(torch.int16).lt_(fraction).to(torch.int8).add_(whole)
         draws = bits[:, words:].view(torch.int8)
-        draws.view(members, _SHARERS, 4 * words).ge_(thresholds)
+        draws.view(members, _GROUP_SIZE, 4 * words).ge_(thresholds)
         return draws[:, :size]
 
 

@@ -13,7 +13,7 @@ from corral.core._torch import exclude_from_ddp, is_compiled, untraced
 from corral.core.attachment import Attachment, adopt, check_optimizer, unwrap
 from corral.core.batch import Batch, Labels
 from corral.core.call import Call, Result, sum_of
-from corral.core.dict_batches import count_labels, is_causal, own_loss, refuse_copying, split_batch
+from corral.core.dict_batches import count_labels, holds_causal_model, own_loss, refuse_copying, split_batch
 from corral.core.losses import LossSpec, as_loss
 from corral.core.network import Network, check_model
 from corral.core.plan import Plan
@@ -24,7 +24,7 @@ from corral.core.sharding import is_sharded
 from corral.core.stepping import Stepper
 from corral.core.steps import StepSource
 from corral.core.trees import Tree, map_tensors
-from corral.errors import CorralError
+from corral.errors import CorralError, CorralWarning
 
 _CALLS_BEFORE_WARNING = 100
 _IN_BATCH: Any = ...  # the default of y, for which None is a fair value
@@ -74,7 +74,7 @@ class Objective(nn.Module):
         self.model = model
         self.criterion = Criterion("cross_entropy" if loss is None else loss)
         self._awaits_loss = loss is None
-        self._causal = is_causal(model)
+        self._causal = holds_causal_model(model)
         self._output_checked = False
         self._network = Network(model)
         self._seeds = _member_seeds(seed, self._network.members)
@@ -137,7 +137,8 @@ class Objective(nn.Module):
                 self.criterion.tasks[""] = as_loss(own_loss(self.model, x))
                 self._awaits_loss = False
             x, y = split_batch(self.model, x)
-        elif self._causal and isinstance(y, Tensor) and (y.is_cpu or not self._output_checked):
+        may_copy = self._causal and isinstance(y, Tensor) and not self.criterion.reads_own_loss
+        if may_copy and (y.is_cpu or not self._output_checked):  # a device is made to wait only once
             refuse_copying(x, y)
         if weight is not None:
             self.criterion.check_weight(weight)
@@ -346,6 +347,7 @@ class Objective(nn.Module):
         warnings.warn(
             f"The objective has had {self._stepper.calls_since_step} calls and no optimizer step, so its "
             f"updates, averages and schedules are idle. Call objective.attach(optimizer).",
+            CorralWarning,
             stacklevel=2,
         )
 
@@ -353,6 +355,7 @@ class Objective(nn.Module):
         if compiled and self.plan.eager_parts:
             warnings.warn(
                 f"{self.plan.eager_parts[0]!r} cannot use compiled graphs, so training runs uncompiled.",
+                CorralWarning,
                 stacklevel=2,
             )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from corral.core._torch import is_compiled
 from corral.core.backends import uncompiled
-from corral.core.bound import Bound
+from corral.core.bound import BoundRegularizer
 from corral.core.checkpointing import BlockRecorder, Edits, watching_blocks
 from corral.core.hooks import Hooks, Listener
 from corral.core.layout import trace_layout
@@ -17,18 +17,18 @@ from corral.core.network import Network
 from corral.core.regularizer import Kind
 from corral.core.selectors import ActivationSite
 from corral.core.trees import Tree
-from corral.errors import CorralError
+from corral.errors import CorralError, CorralWarning
 
 
 class Passes:
     """Owns the hooks. Each ``run`` is one forward pass.
 
     Attributes:
-        surveyed: Whether the first pass, which settles the sites, has run.
+        sites_settled: Whether the first pass, which settles the sites, has run.
         checkpointed: Whether the latest pass with gradients met a checkpointed block.
     """
 
-    def __init__(self, network: Network, parts: Sequence[Bound]) -> None:
+    def __init__(self, network: Network, parts: Sequence[BoundRegularizer]) -> None:
         self.network = network
         # Loss terms come first, so that they see an activation before the noise that is put on it.
         with_sites = (bound for bound in parts if bound.activation_sites)
@@ -41,7 +41,7 @@ class Passes:
         }
         self._install_hooks()
         self.hooked = bool(self._swapped or self._sites)
-        self.surveyed = not self.hooked
+        self.sites_settled = not self.hooked
         self.checkpointed = False
         self._of_terms = [bound.kind is Kind.LOSS_TERM for bound in self.parts]
         has_terms = any(bound.kind is Kind.LOSS_TERM for bound in parts)
@@ -50,7 +50,7 @@ class Passes:
     @property
     def compilable(self) -> bool:
         """Whether the next pass can do without the bookkeeping that a compiled graph cannot hold."""
-        return self.surveyed and not self.checkpointed
+        return self.sites_settled and not self.checkpointed
 
     def run(self, x: Tree, substitutes: Mapping[str, Tensor], edits: Edits) -> Tree:
         """Run the model, with ``substitutes`` in place of the tensors that they name."""
@@ -68,8 +68,8 @@ class Passes:
     def _run(self, x: Tree, substitutes: Mapping[str, Tensor], edits: Edits) -> Tree:
         if not self.hooked:
             return self.network(x, substitutes)
-        if not self.surveyed:
-            return self._survey(x, substitutes, edits)
+        if not self.sites_settled:
+            return self._first_pass(x, substitutes, edits)
         output = self._run_with(x, substitutes, partial(self._listen, edits))
         if self.parts and not self.hooks.state.heard and is_compiled(self.network.model):
             raise CorralError(
@@ -117,7 +117,7 @@ class Passes:
         self.hooks.remove()
         self._install_hooks()
 
-    def _survey(self, x: Tree, substitutes: Mapping[str, Tensor], edits: Edits) -> Tree:
+    def _first_pass(self, x: Tree, substitutes: Mapping[str, Tensor], edits: Edits) -> Tree:
         """The first pass also settles the default sites, and refuses parts that never ran."""
         self._choose_default_sites(x)
         reached: set[ActivationSite] = set()
@@ -134,9 +134,11 @@ class Passes:
             silent = [str(site) for site in bound.activation_sites if site not in reached]
             if silent and bound.part.on is not None:
                 warnings.warn(
-                    f"{bound.part!r} has sites that the model did not reach: {silent}.", stacklevel=2
+                    f"{bound.part!r} has sites that the model did not reach: {silent}.",
+                    CorralWarning,
+                    stacklevel=2,
                 )
-        self.surveyed = True
+        self.sites_settled = True
         return output
 
     def _install_hooks(self) -> None:
@@ -146,7 +148,7 @@ class Passes:
         self._parts_at = [[part for part, own in enumerate(chosen) if site in own] for site in self._sites]
 
 
-def _does_nothing(bound: Bound) -> CorralError:
+def _does_nothing(bound: BoundRegularizer) -> CorralError:
     return CorralError(
         f"{bound.part!r} would do nothing: of {bound.site_names()}, the model called none as a "
         f"hidden layer. Choose others with on=."

@@ -81,7 +81,7 @@ class Plan:
         lines = []
         for bound in self.bound:
             names = bound.site_names()
-            if not self.passes.surveyed and any(site.side == "input" for site in bound.activation_sites):
+            if not self.passes.sites_settled and any(site.side == "input" for site in bound.activation_sites):
                 first = self.network.first_layer()
                 names = [str(site) for site in bound.activation_sites if site.layer is not first]
                 names[-1] += " (a guess, until the first call)"

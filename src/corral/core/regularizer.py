@@ -72,9 +72,9 @@ class Regularizer(PrintsAsCode):
         """Refuse a field that is not a number in ``interval``, such as ``"(0, 1]"``."""
         value = getattr(self, name)
         if not _lies_in(value, interval) or (whole and not isinstance(value, Integral)):
+            wanted = "whole number" if whole else "number"
             raise CorralError(
-                f"{name} of {type(self).__name__} must be a {'whole ' * whole}number in {interval}, "
-                f"but got {value!r}."
+                f"{name} of {type(self).__name__} must be a {wanted} in {interval}, but got {value!r}."
             )
 
     def for_tasks(self, tasks: Sequence[str]) -> Self:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from corral.core.averaging import RunningMean
-from corral.core.bound import Bound
+from corral.core.bound import BoundRegularizer
 from corral.core.plan import Plan
 from corral.core.regularizer import Kind
 from corral.core.selectors import WeightSite
 from corral.core.sharding import is_sharded, local_shard
 from corral.core.steps import Step, StepSource
 from corral.core.weights import ComputedSite, read_weight, write_weight
+from corral.errors import CorralWarning
 
 
 class Stepper:
@@ -59,6 +60,7 @@ class Stepper:
             warnings.warn(
                 f"{self._idle.pop().part!r} did nothing at the first step: no attached optimizer moved "
                 f"any of its weights. Attach the one that does, or choose others with on=.",
+                CorralWarning,
                 stacklevel=2,
             )
         if self._stateful or self.average is not None:
@@ -74,14 +76,14 @@ class Stepper:
 
 
 @torch.no_grad()
-def _project(parts: list[Bound]) -> None:
+def _project(parts: list[BoundRegularizer]) -> None:
     for bound in parts:
         for site in bound.weight_sites:
             _change(bound, site, partial(bound.part.project, strength=bound.strength, site=site))
 
 
 @torch.no_grad()
-def _update(parts: list[Bound], source: StepSource) -> None:
+def _update(parts: list[BoundRegularizer], source: StepSource) -> None:
     for bound in parts:
         by_shard = bound.part.elementwise and bound.state is None
         for site in bound.weight_sites:
@@ -95,6 +97,6 @@ def _update(parts: list[Bound], source: StepSource) -> None:
                 _change(bound, site, update)
 
 
-def _change(bound: Bound, site: WeightSite, change: Callable[[Tensor], Tensor]) -> None:
+def _change(bound: BoundRegularizer, site: WeightSite, change: Callable[[Tensor], Tensor]) -> None:
     weight = read_weight(site)
     write_weight(site, bound.part.change_weight(change, weight, site, bound.state), weight)

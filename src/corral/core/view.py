@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from corral.core.batch import Batch, Labels
-from corral.core.bound import Bound, member_strengths
+from corral.core.bound import BoundRegularizer, member_strengths
 from corral.core.checkpointing import Edit
 from corral.core.members import member_sum, per_member
 from corral.core.modes import in_modes
@@ -42,7 +42,7 @@ class View:
         state: What the term's ``initial_state`` returned.
     """
 
-    def __init__(self, call: "Call", bound: Bound) -> None:
+    def __init__(self, call: "Call", bound: BoundRegularizer) -> None:
         self._call, self._bound = call, bound
         self._fresh_passes = 0
         self.batch: Batch = call.batch
@@ -99,9 +99,11 @@ class View:
             independent: Have batch norm use its running statistics, so that examples do not interact.
         """
         edits = {self._bound: edit} if edit else {}
-        self._fresh_passes += fresh
-        # Numbered by term, so that its masks do not depend on which other terms are in the recipe.
-        number = (self._fresh_passes << 32) + self._bound.stream if fresh else 0
+        number = 0
+        if fresh:
+            self._fresh_passes += 1
+            # Numbered by term, so that its masks do not depend on which other terms are in the recipe.
+            number = (self._fresh_passes << 32) + self._bound.stream
         with in_modes(dict.fromkeys(self.batch_norms if independent else (), False)):
             return self._call.extra_pass(self.batch.x if x is None else x, weights or {}, edits, number)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from corral.core._torch import WeightNorm
+from corral.core.kinds import Update
 from corral.core.members import per_member
 from corral.core.regularizer import Kind, Regularizer
 from corral.core.selectors import WeightSite
@@ -124,8 +125,8 @@ def by_name(substitutes: Substitutes) -> dict[str, Tensor]:
 def sites_of(part: Regularizer, model: nn.Module, stacked: bool) -> list[WeightSite]:
     """The part's weights. Where it is about their size or their values, those that the layers compute."""
     sites = part.weight_sites(model, stacked)
-    is_penalty = part.decays or hasattr(part, "proximal")
-    if not is_penalty and part.kind not in (Kind.WEIGHTS, Kind.UPDATE, Kind.PROJECTION):
+    shrinks = part.decays or isinstance(part, Update)
+    if not shrinks and part.kind not in (Kind.WEIGHTS, Kind.PROJECTION):
         return sites
     sites = [_computed(site, model) or site for site in sites]
     if not part.is_off:
