@@ -123,7 +123,8 @@ class Trainer(transformers.Trainer):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         self._recipe_acted = True
         loss = model(inputs)
-        if num_items_in_batch is not None:  # otherwise the stock trainer divides by the number of batches
+        # In every other case, the stock trainer goes on to divide by the number of batches.
+        if num_items_in_batch is not None and getattr(self, "loss_is_scaled_for_ga", None) is not False:
             share = count_labels(split_batch(self.model, inputs)[1]) / num_items_in_batch.clamp_min(1)
             processes = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
             loss = loss * share * processes
