@@ -63,3 +63,17 @@ def test_an_adapters_base_trains_in_training_mode_and_is_never_copied():
 def test_rows_that_make_no_batch_are_refused(data, message):
     with pytest.raises(corral.CorralError, match=message):
         corral.train(gpt(), data)
+
+
+def test_layer_decay_scales_each_blocks_step():
+    model, before = bert(), bert()
+    corral.train(model, pad(rows(a_class)), optimizer=torch.optim.SGD, lr=1.0, epochs=1, layer_decay=0.5)
+    before(**pad(rows(a_class))).loss.backward()
+    for name, factor in [
+        ("classifier.bias", 1),
+        ("bert.encoder.layer.1.output.dense.bias", 0.5),
+        ("bert.encoder.layer.0.output.dense.bias", 0.25),
+        ("bert.embeddings.LayerNorm.bias", 0.125),
+    ]:
+        step = -factor * before.get_parameter(name).grad  # the biases start at zero
+        assert_close(model.get_parameter(name), step, atol=1e-8, rtol=1e-3)

@@ -47,6 +47,11 @@ def test_a_recipe_acts_as_the_stock_trainers_own_options_do_under_accumulation(m
     assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in ours.model.modules())
 
 
+def test_gradient_checkpointing_changes_nothing(make):
+    settings = [{"activation_checkpointing": on} for on in (True, False)]
+    assert_close(*(weights(make(gpt(0.1), arguments=each, recipe=corral.Dropout(0.2))) for each in settings))
+
+
 def test_updates_act_on_the_trainers_own_optimizer(make):
     trained = weights(make(gpt(), recipe=corral.MaxNorm(0.01, on="*lm_head")))
     assert trained["lm_head.weight"].norm(dim=1).max() == pytest.approx(0.01, rel=1e-4)

@@ -98,7 +98,9 @@ def test_an_optimizer_may_choose_its_own_rate():
         assert_close(result.weight, model.weight)
 
 
-@pytest.mark.parametrize("settings", [{"warmup": 100}, {"max_grad_norm": 0}, {"accumulation": 0.5}])
+@pytest.mark.parametrize(
+    "settings", [{"warmup": 100}, {"max_grad_norm": 0}, {"accumulation": 0.5}, {"layer_decay": 2}]
+)
 def test_bad_settings_are_refused(settings):
     with pytest.raises(corral.CorralError, match=next(iter(settings))):
         Setup(**settings)

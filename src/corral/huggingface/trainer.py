@@ -27,6 +27,8 @@ class Trainer(transformers.Trainer):
         objective: The recipe bound to the model, while ``train`` runs; a callback may read its ``terms``.
     """
 
+    model: nn.Module
+
     def __init__(self, *args: Any, recipe: Recipe | Regularizer | None = None, **kwargs: Any) -> None:
         self.recipe = Recipe() if recipe is None else Recipe(recipe)
         self.objective: Objective | None = None

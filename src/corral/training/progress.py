@@ -69,15 +69,18 @@ def _is_terminal(stream: Any) -> bool:
 def _display() -> Any:
     from rich import progress
     from rich.console import Console
+    from rich.table import Column
 
+    note = Column(ratio=1, no_wrap=True)  # on a narrow terminal, only this is cut short
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(bar_width=20),
+        progress.BarColumn(bar_width=12),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.fields[note]}", markup=False),
+        progress.TextColumn("{task.fields[note]}", markup=False, table_column=note),
         console=Console(stderr=True),
         transient=True,
+        expand=True,
         refresh_per_second=4,
         redirect_stdout=_is_terminal(sys.stdout),  # what is printed to a file or a pipe must get there
     )

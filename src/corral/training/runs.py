@@ -71,6 +71,7 @@ def train(
     lr: float | Sequence[float] | None = 1e-3,
     schedule: RateSchedule = constant_rate,
     warmup: float = 0.0,
+    layer_decay: float | None = None,
     max_grad_norm: float | None = None,
     batch_size: int = 64,
     accumulation: int = 1,
@@ -103,6 +104,7 @@ def train(
         lr: One rate or, for a population, one for each member. ``None`` leaves it to the optimizer.
         schedule: From progress in [0, 1] to a factor on ``lr``.
         warmup: The share of the run over which the rate rises. ``schedule`` runs over the rest.
+        layer_decay: Each block learns at this factor times the rate of the one above; the head, at ``lr``.
         max_grad_norm: Clip the gradient to this norm before each step.
         accumulation: How many batches make one step. Each counts by its number of targets.
         rows: For a population, the rows of ``data`` that each member trains on.
@@ -126,6 +128,7 @@ def train(
         unlabelled=unlabelled,
         bfloat16=bfloat16,
         warmup=warmup,
+        layer_decay=layer_decay,
         max_grad_norm=max_grad_norm,
         accumulation=accumulation,
     )
@@ -236,8 +239,13 @@ class _Phases:
         return result
 
     def _report(self, loop: Loop, record: dict[str, Any]) -> None:
-        figures = [f"{name} {value:.4g}" for name, value in record.items() if isinstance(value, float)]
-        self.bar.update(note="  ".join([f"epoch {record['epoch']}", *figures[-2:]]))
+        prefix = "valid_" if "valid_loss" in record else "train_"
+        figures = [
+            f"{name.removeprefix(prefix)} {value:.4g}"
+            for name, value in record.items()
+            if name.startswith(prefix) and isinstance(value, float)
+        ]
+        self.bar.update(note="  ".join([f"epoch {record['epoch']}", *figures]))
         if self.callback is not None:
             with loop.objective.averaged() as model, evaluating(model):
                 self.callback(dict(record))

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from corral.core import Objective, Population, Recipe, Regularizer
 from corral.core.losses import LossSpec
+from corral.core.trees import Tree
 from corral.errors import CorralError
+from corral.regularizers.depths import layerwise_groups
 from corral.training.batches import Data, Source
 from corral.training.loop import Loop, RateSchedule, constant_rate
 from corral.training.optimizer import MemberOptimizer, RateGroup
@@ -27,7 +29,11 @@ MakeGroups = Callable[[nn.Module], Iterable[Mapping[str, Any]]]
 
 @dataclass(frozen=True)
 class Setup:
-    """How to train, apart from the model and the data. See ``train`` for the fields."""
+    """How to train, apart from the model and the data. See ``train`` for the other fields.
+
+    Attributes:
+        parameter_groups: Makes the optimizer's groups, in place of those that ``layer_decay`` gives.
+    """
 
     recipe: Recipe | Regularizer | None = None
     loss: LossSpec | Mapping[str, LossSpec] | None = None
@@ -41,6 +47,7 @@ class Setup:
     warmup: float = 0.0
     max_grad_norm: float | None = None
     accumulation: int = 1
+    layer_decay: float | None = None
     parameter_groups: MakeGroups | None = None
 
     def __post_init__(self) -> None:
@@ -54,6 +61,11 @@ class Setup:
         if not (isinstance(self.accumulation, Integral) and self.accumulation >= 1):
             raise CorralError(
                 f"accumulation must be a whole number of batches, at least 1, but got {self.accumulation!r}."
+            )
+        decay = self.layer_decay
+        if decay is not None and not (isinstance(decay, Real) and 0 < decay <= 1):
+            raise CorralError(
+                f"layer_decay must be above 0 and at most 1, or None, but got {decay!r}. Try 0.9."
             )
         if isinstance(self.optimizer, torch.optim.Optimizer):
             raise CorralError(
@@ -94,7 +106,7 @@ class Setup:
                 unlabelled = self.source(model, self.unlabelled, labelled=False).endless(seeds)
             return Loop(
                 objective,
-                self._optimizer(objective),
+                self._optimizer(objective, self._groups(objective, first.x)),
                 chain([first], batches),
                 steps,
                 schedule=self.schedule,
@@ -113,17 +125,22 @@ class Setup:
         members = model.size if isinstance(model, Population) else 1
         return list(self.seed) if isinstance(self.seed, Sequence) else [self.seed + k for k in range(members)]
 
-    def _optimizer(self, objective: Objective) -> torch.optim.Optimizer | MemberOptimizer:
-        groups = self._groups(objective)
+    def _optimizer(
+        self, objective: Objective, groups: list[dict[str, Any]]
+    ) -> torch.optim.Optimizer | MemberOptimizer:
         if isinstance(self.lr, Sequence):
             model = objective.model
             if self.optimizer or not isinstance(model, Population) or len(self.lr) != model.size:
                 raise CorralError(
                     f"lr={self.lr} needs a population of {len(self.lr)} and no optimizer=. Give one rate."
                 )
-            scaled = [[rate * group.get("lr_scale", 1.0) for rate in self.lr] for group in groups]
-            return MemberOptimizer(objective, list(map(RateGroup, (g["params"] for g in groups), scaled)))
-        optimizer = self._torch_optimizer(groups if self.parameter_groups else groups[0]["params"])
+            scaled = [
+                RateGroup(group["params"], [rate * group.get("lr_scale", 1.0) for rate in self.lr])
+                for group in groups
+            ]
+            return MemberOptimizer(objective, scaled)
+        ungrouped = self.parameter_groups is None and self.layer_decay is None
+        optimizer = self._torch_optimizer(groups[0]["params"] if ungrouped else groups)
         for group in optimizer.param_groups:
             if (scale := group.get("lr_scale", 1.0)) != 1:
                 if group["lr"] is None:
@@ -132,17 +149,23 @@ class Setup:
         objective.attach(optimizer)
         return optimizer
 
-    def _groups(self, objective: Objective) -> list[dict[str, Any]]:
-        """Each trainable parameter in one group. Those that ``parameter_groups`` leaves out come last."""
+    def _groups(self, objective: Objective, x: Tree) -> list[dict[str, Any]]:
+        """Each trainable parameter in one group. Those that the model's groups leave out come last."""
         remaining = dict.fromkeys(each for each in objective.parameters() if each.requires_grad)
         if not remaining:
             raise CorralError("Training needs a parameter with requires_grad=True, but all are frozen.")
         groups = []
-        for group in self.parameter_groups(objective.model) if self.parameter_groups else ():
+        for group in self._model_groups(objective.model, x):
             own = dict.fromkeys(each for each in group["params"] if each in remaining)
             remaining = dict.fromkeys(each for each in remaining if each not in own)
             groups.append({**group, "params": list(own)})
         return [group for group in (*groups, {"params": list(remaining)}) if group["params"]]
+
+    def _model_groups(self, model: nn.Module, x: Tree) -> Iterable[Mapping[str, Any]]:
+        if self.parameter_groups is not None:
+            return self.parameter_groups(model)
+        groups = [] if self.layer_decay is None else layerwise_groups(model, 1.0, self.layer_decay, x)
+        return [{"params": group["params"], "lr_scale": group["lr"]} for group in groups]
 
     def _torch_optimizer(self, parameters: list[Any]) -> torch.optim.Optimizer:
         if self.optimizer is None:
