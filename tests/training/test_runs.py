@@ -86,7 +86,8 @@ def test_a_refit_never_trains_on_rows_that_the_samplers_leave_out(weighted):
     model = nn.Linear(8, 2)
     model.register_forward_pre_hook(lambda layer, args: seen.update(args[0][:, 0].tolist()))
     sampler = WeightedRandomSampler([1] * 6 + [0] * 6, 6) if weighted else SubsetRandomSampler(range(6))
-    data, valid = (DataLoader(TensorDataset(x, y), 4, sampler=each) for each in (sampler, [6, 7, 8]))
+    data = DataLoader(TensorDataset(x, y), 4, sampler=sampler)
+    valid = DataLoader(TensorDataset(x, y), batch_sampler=[[6, 7], [8]])
     corral.train(model, data, valid=valid, refit="epochs", epochs=4)
     assert seen == set(range(9))
 

@@ -61,9 +61,15 @@ def _joined_loaders(first: loading.DataLoader[Any], second: loading.DataLoader[A
 def _rows_of(loader: loading.DataLoader[Any]) -> Any:
     """The rows that a loader draws from. Its sampler may be all that keeps the test rows out."""
     whole = loading.SequentialSampler | loading.RandomSampler | loading.WeightedRandomSampler
-    if isinstance(loader.sampler, whole):
+    if loader.batch_size and isinstance(loader.sampler, whole):
         return loader.dataset
-    return loading.Subset(loader.dataset, sorted({int(row) for row in loader.sampler}))
+    # With a batch_size, the batch sampler may drop the last rows, which a refit should use.
+    batches = [loader.sampler] if loader.batch_size else loader.batch_sampler
+    if batches is None:
+        raise CorralError(
+            "A refit needs loaders over single rows, but valid has batch_size=None. Give it one."
+        )
+    return loading.Subset(loader.dataset, sorted({int(row) for rows in batches for row in rows}))
 
 
 def _extended(sampler: loading.WeightedRandomSampler, rows: int) -> loading.WeightedRandomSampler:
