@@ -32,7 +32,8 @@ def count_edge_rows(window: pd.DataFrame, whole: Callable[[], Iterable[pd.DataFr
     # In a sorted table, a category may occur only near the edge.
     full_rows = np.concatenate([body, edge[~absent.any(axis=1)]])
     recurs, is_closed = np.zeros(edge.shape, bool), np.zeros(len(n_filled), bool)
-    for at, counts in enumerate(map(Counter, full_rows.T)):
+    for at, column in enumerate(full_rows.T):
+        counts = Counter[str](column)
         recurs[:, at] = [counts[shape] > 1 for shape in edge[:, at]]
         # Good and Turing's chance of a new value. In names or free text, a new one says nothing.
         is_closed[at] = sum(counts[shape] == 1 for shape in body[:, at]) + 1 <= 0.1 * (len(body) + 1)

@@ -134,7 +134,8 @@ def open_source(
 def data_frames(source: Source, n_rows: int) -> Iterator[pd.DataFrame]:
     """The rows of data, indexed by their number from 1 below the header. The source notes what is skipped."""
     frames = _filled_frames(source, n_rows, source.notes)
-    if (frame := next(frames, None)) is None:
+    frame: pd.DataFrame = next(frames, pd.DataFrame())
+    if len(frame) == 0:
         raise empty_file(source.path)
     short, is_first = [], True
     for following in chain(frames, [None]):

@@ -76,9 +76,9 @@ def _without_stray_cells(content: bytes, path: Path) -> tuple[bytes, list[str]]:
         parts = {name: archive.read(name) for name in archive.namelist()}
     strays: list[str] = []
     for name, xml in parts.items():
-        if "worksheets/" not in name or not (places := _FILLED_CELL.findall(xml)):
+        if "worksheets/" not in name or not (references := _FILLED_CELL.findall(xml)):
             continue
-        letters, rows = np.array(places).T
+        letters, rows = np.array(references).T
         names, index = np.unique(letters, return_inverse=True)
         columns = [sum((code - 64) * 26**power for power, code in enumerate(each[::-1])) for each in names]
         places = np.column_stack([rows.astype(int), np.array(columns)[index]])
@@ -87,14 +87,17 @@ def _without_stray_cells(content: bytes, path: Path) -> tuple[bytes, list[str]]:
         check_memory(int(np.prod(np.ptp(places[~far], axis=0))) * _BYTES_PER_CELL, f"A sheet of {path.name}")
         if far.any():
             strays += np.char.add(letters[far], rows[far]).astype(str).tolist()
-            is_far = iter(far)
-            parts[name] = _FILLED_CELL.sub(lambda cell, is_far=is_far: b"" if next(is_far) else cell[0], xml)
+            parts[name] = _without_cells(xml, iter(far))
     if not strays:
         return content, []
     with zipfile.ZipFile(copy := io.BytesIO(), "w") as archive:
         for name, xml in parts.items():
             archive.writestr(name, xml)
     return copy.getvalue(), strays
+
+
+def _without_cells(xml: bytes, is_dropped: Iterator[bool]) -> bytes:
+    return _FILLED_CELL.sub(lambda cell: b"" if next(is_dropped) else cell[0], xml)
 
 
 def _end_of_table(positions: np.ndarray) -> int:
