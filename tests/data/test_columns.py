@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from corral.data.columns import Column
 from corral.data.numerals import decimal_shown, table_decimal
 from corral.data.schema import Schema
+from corral.data.spelling import Spelling
 from corral.data.targets import read_target
 from corral.errors import CorralError
 
@@ -250,3 +252,17 @@ def test_a_count_is_regression_and_labels_are_classes():
     for labels in (rng.geometric(0.4, 600).clip(1, 8), rng.integers(40, size=600)):
         inputs = pd.DataFrame(rng.normal(size=(40, 5))[labels] + rng.normal(size=(600, 5)))
         assert read_target(labels, inputs=inputs).task == "classification"
+
+
+@pytest.mark.parametrize(
+    ("saved", "cell", "expected"),
+    [
+        ({"kind": "date", "day_first": False}, "03/15/50", seconds("2050-03-15")[0]),
+        ({"kind": "date"}, "2024-03-15T09:00+09:00", seconds("2024-03-15")[0]),
+        ({"kind": "duration"}, "59:30", 59.5 * 3600),
+        ({"kind": "number"}, "2.5 kg", np.nan),
+    ],
+)
+def test_a_column_saved_without_the_optional_keys_is_read_as_it_was(saved, cell, expected):
+    values = Column(name="v", note="", **saved).numbers(pd.Series([cell]), Spelling()).values
+    np.testing.assert_array_equal(values, [[expected]])

@@ -85,6 +85,7 @@ def test_far_out_values_are_clipped_and_counted():
         ("v", [None] * N, "ignored"),
         ("v", ["?"] * N, "ignored"),
         ("v", [7] * N, "ignored"),
+        ("v", ["a", "b", *[""] * 30], "ignored"),
         ("v", [1.0, None] * 30, "number"),
         ("v", np.arange(1, N + 1), "ignored"),
         ("v", [f"k{i}x" for i in range(N)], "ignored"),

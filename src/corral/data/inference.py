@@ -186,6 +186,8 @@ def infer_categories(
     n_missing = len(cells) - n_present
     if n_present == 0 or (len(counts) == 1 and n_missing == 0):
         return describe_numbers(name, n_missing, len(cells), varies=False)
+    if n_present < MIN_SAVED_ROWS <= n_missing:
+        return Column(name, "ignored", f"ignored: it has a value in only {counted(n_present, 'row')}")
     if len(counts) > _FEW_LEVELS and not forced:
         if len(counts) > 0.5 * n_present and (words := _frequent_words([*map(level_key, counts)])):
             column = Column(name, "text", f"free text: flags for {quoted(words, 4)}", words=words)

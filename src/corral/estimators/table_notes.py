@@ -57,7 +57,8 @@ def training_warnings(
     """What looks wrong in a training table, apart from its unreadable cells."""
     numbers = [frame.select_dtypes(["integer", "floating"], "timedelta").reset_index(drop=True)]
     numbers += [pd.Series(each.values, name=each.name) for each in targets if each.task == "regression"]
-    findings = [finding for target in targets for finding in diagnose(schema, features, target)]
+    may_leak = targets if len(schema.used_columns) > 1 else ()  # the only input is meant to predict alone
+    findings = [finding for target in may_leak for finding in diagnose(schema, features, target)]
     return [
         *schema.warnings,
         *_respelled_classes(targets),
@@ -111,11 +112,11 @@ class InputCheck:
         messages = []
         for name, count in self._unreadable.most_common(_MAX_NAMES):
             row, text = self._examples[name]
-            example = f"{quoted([text])} in row {row + 1:,}" if quote else f"the one in row {row + 1:,}"
+            example = f", such as {quoted([text])} in row {row + 1:,}" if quote else ""
             messages.append(
-                f"{counted(count, 'cell')} of {name!r} could not be read and counted as missing, such as "
-                f"{example}. Correct it, or fit with --na-value if it marks a missing value or --categorical "
-                "if the column holds categories (na_values= and categorical= in Python)."
+                f"{counted(count, 'cell')} of {name!r} could not be read and counted as missing{example}. "
+                "Correct the data, or fit with --na-value for a marker of missing values or --categorical "
+                "for a column of categories (na_values= and categorical= in Python)."
             )
         if (more := len(self._unreadable) - _MAX_NAMES) > 0:
             messages.append(f"Cells of {counted(more, 'more column')} could not be read either.")
