@@ -45,17 +45,6 @@ _FEW_LEVELS = 10
 _PROBE_ROWS = 300
 
 
-def name_words(name: str) -> list[str]:
-    """The words of a column name, in lower case: "PassengerId" is passenger, id."""
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|#", name)]
-
-
-def is_named_as_id(name: str) -> bool:
-    """Whether the name starts or ends with a word like "id"."""
-    words = name_words(name)
-    return bool({"id", "uid", "uuid", "guid"}.intersection(words[:1] + words[-1:]))
-
-
 def guess_kind(cells: pd.Series, spelling: Spelling) -> Kind:
     """What a sample of the column reads as: number, vector, date, time, or else category."""
     if cells.dtype.kind in "Mm":
