@@ -10,9 +10,6 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from corral.core._torch import is_compiled as is_compiled
-from corral.core._torch import untraced as untraced
-
 
 class SharedSetting:
     """A process-wide setting of torch's. The first thread in applies it and the last out undoes it."""

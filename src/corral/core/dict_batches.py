@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from corral.core._torch import NormBase, without_compile_wrapper
 from corral.core.backends import uncompiled
 from corral.core.batch import Labels
-from corral.core.losses import IGNORED_LABEL, CrossEntropy, LossSpec, main_tensor, own_loss_of
+from corral.core.losses import IGNORED_LABEL, CrossEntropy, LossSpec
 from corral.core.members import Population, per_member
 from corral.core.modes import in_modes
 from corral.core.network import Network
+from corral.core.outputs import main_tensor, own_loss_of
 from corral.core.randomness import RandomState
 from corral.core.scoring import Criterion
 from corral.core.trees import Tree, map_tensors, stack, tensors
@@ -151,7 +152,8 @@ def _known_losses(
     shifts = (causal, not causal) if y.ndim > 1 and not y.is_floating_point() else (False,)
     candidates = [_Convention("cross_entropy", shift, axis) for shift in shifts for axis in (-1, 1)]
     others = [_Convention("mse"), _Convention("binary_cross_entropy")]
-    for each in others + candidates if y.is_floating_point() else candidates + others:
+    candidates = others + candidates if y.is_floating_point() else candidates + others
+    for each in candidates:
         target = x.get(_SHIFTED_KEY, _shifted(y)) if each.shifts else y
         try:
             losses = Criterion(each.as_spec())(stack([output]), [Labels(target[None])])

@@ -1,6 +1,6 @@
 """Data losses over the member axis, with missing values in the targets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import chain
 from typing import NamedTuple, TypeAlias
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from corral.core.checks import DeferredCheck
 from corral.core.members import per_member
+from corral.core.outputs import main_tensor, own_loss_of
 from corral.core.precision import widen
 from corral.core.trees import Tree, map_tensors, select, tensors
 from corral.errors import CorralError
@@ -321,47 +322,6 @@ def require_labels(y: Tree) -> None:
             f"The data must hold a labelled example, but all its {len(targets[0]):,} targets are missing. "
             f"Label some, and pass the rest as unlabelled=."
         )
-
-
-def own_loss_of(output: Tree) -> Tensor | None:
-    """The scalar loss that one model returned: alone, as ``"loss"``, or first in a tuple."""
-    if isinstance(output, Mapping):
-        output = output.get("loss")
-    elif isinstance(output, tuple | list) and output:
-        output = output[0]
-    return output if isinstance(output, Tensor) and output.ndim == 0 else None
-
-
-def main_tensor(output: Tree, member_axis: bool = False) -> Tensor:
-    """The prediction in a model's output: itself, its ``"logits"``, or its first tensor that is no scalar.
-
-    Args:
-        member_axis: The output has the member axis, so a scalar such as the model's own loss is ``[K]``.
-    """
-    if isinstance(output, Tensor):
-        return output
-    if isinstance(output, Mapping) and "logits" in output:
-        return output["logits"]
-    output = _without_scalars(output, scalar_axes=int(member_axis))
-    if isinstance(output, Mapping) and len(output) != 1:
-        raise CorralError(
-            f"One loss needs one output, but the model returned {list(output)}. "
-            f"Name the prediction 'logits', or give a dict of losses with these keys."
-        )
-    for values in tensors(output):
-        return values
-    raise CorralError(f"The model must return a tensor, or a tuple or dict of them, but got {output!r}.")
-
-
-def _without_scalars(output: Tree, scalar_axes: int) -> Tree:
-    def keep(item: Tree) -> bool:
-        return item is not None and not (isinstance(item, Tensor) and item.ndim <= scalar_axes)
-
-    if isinstance(output, Mapping):
-        return {key: item for key, item in output.items() if key != "loss" and keep(item)} or output
-    if isinstance(output, tuple | list):
-        return list(filter(keep, output)) or output
-    return output
 
 
 def _follow(module: nn.Module, device: torch.device) -> None:

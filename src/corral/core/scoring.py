@@ -9,8 +9,9 @@ from torch import Tensor
 
 from corral.core.batch import Labels
 from corral.core.checks import DeferredCheck
-from corral.core.losses import CallableLoss, Loss, LossSpec, ModelLoss, Target, as_loss, main_tensor
+from corral.core.losses import CallableLoss, Loss, LossSpec, ModelLoss, Target, as_loss
 from corral.core.members import member_sum, per_member
+from corral.core.outputs import main_tensor
 from corral.core.precision import widen
 from corral.core.trees import Tree
 from corral.errors import CorralError
