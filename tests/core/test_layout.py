@@ -32,8 +32,10 @@ def built(name, **settings):
     return model_class(model_class.config_class(vocab_size=20, pad_token_id=0, **settings))
 
 
-def outputs(prefix, *names):
-    return {f"output of {prefix}.#.{name}": 2 for name in names}
+def outputs(prefix, *names, last_attention=True):
+    """Two blocks' branches. The first name is the attention that the last block is spared."""
+    counts = {f"output of {prefix}.#.{name}": 2 for name in names}
+    return counts | {f"output of {prefix}.#.{names[0]}": 1} if last_attention else counts
 
 
 def inputs(*names):
@@ -44,14 +46,12 @@ PUBLISHED = {
     "BertForSequenceClassification": (
         SIZES,
         TEXT,
-        outputs("bert.encoder.layer", "attention.output.dense", "output.dense")
-        | inputs("bert.pooler.dense", "classifier"),
+        outputs("bert.encoder.layer", "attention.output.dense", "output.dense") | inputs("classifier"),
     ),
     "DistilBertForSequenceClassification": (
         {"dim": 8, "n_layers": 2, "n_heads": 2, "hidden_dim": 16},
         TEXT,
-        outputs("distilbert.transformer.layer", "attention.out_lin", "ffn.lin2")
-        | inputs("pre_classifier", "classifier"),
+        outputs("distilbert.transformer.layer", "attention.out_lin", "ffn.lin2") | inputs("classifier"),
     ),
     "GPT2LMHeadModel": (
         {"n_embd": 8, "n_layer": 2, "n_head": 2},
@@ -66,9 +66,13 @@ PUBLISHED = {
     "T5ForConditionalGeneration": (
         {"d_model": 8, "d_kv": 4, "d_ff": 16, "num_layers": 2, "num_heads": 2},
         TEXT | {"decoder_input_ids": IDS},
-        outputs("encoder.block", "layer.#.SelfAttention.o", "layer.#.DenseReluDense.wo")
-        | outputs("decoder.block", "layer.#.SelfAttention.o", "layer.#.EncDecAttention.o")
-        | outputs("decoder.block", "layer.#.DenseReluDense.wo")
+        outputs("encoder.block", "layer.#.SelfAttention.o", "layer.#.DenseReluDense.wo", last_attention=False)
+        | outputs(
+            "decoder.block",
+            "layer.#.EncDecAttention.o",
+            "layer.#.SelfAttention.o",
+            "layer.#.DenseReluDense.wo",
+        )
         | inputs("lm_head"),
     ),
 }
@@ -167,6 +171,17 @@ def test_the_first_call_equals_later_ones_and_each_members_own():
     alone.load_state_dict(start)
     assert first == alone(x, y)
     assert_close(together.data_loss[1], first)
+
+
+def test_finding_the_sites_leaves_inputs_and_statistics_as_one_pass_would():
+    model = nn.Sequential(
+        nn.LeakyReLU(0.5, inplace=True), nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)
+    )
+    x = -torch.ones(3, 2)
+    corral.Objective(model, corral.Dropout(0.5), "mse")(x, torch.zeros(3))
+    assert (x == -0.5).all()
+    assert model[2].num_batches_tracked == 1
+    assert all(layer.training for layer in model.modules())
 
 
 def test_a_model_or_its_backbone_names_what_is_exempt_from_decay():

@@ -21,7 +21,7 @@ from corral.core.modes import in_modes
 from corral.core.network import Network
 from corral.core.randomness import RandomState
 from corral.core.selectors import ActivationSite, dense_inputs, dense_layers
-from corral.core.trees import Tree, tensors
+from corral.core.trees import Tree, map_tensors, tensors
 
 _SUMS = {"add", "radd", "iadd", "addcmul"}
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d", "conv3d"}
@@ -34,9 +34,11 @@ class Layout:
     """The places that suit a regularizer of activations.
 
     Attributes:
-        hidden: The inputs of the dense layers that read neither the raw input nor, in a transformer,
-            anything within or below its blocks. In a transformer that leaves the head.
-        branches: In a transformer, the output of each residual branch's last dense layer.
+        hidden: The inputs of the linear layers that do not read the raw input. In a transformer, only that
+            of each head's last layer.
+        branches: In a transformer, the output of each residual branch's last dense layer, except that of
+            the last of several attentions. There a class token gathers all that the head will read, and
+            nothing later averages the noise away, so it can outweigh that of all other branches together.
         feed_forward: In a transformer, the wide hidden activations of its feed-forward branches.
     """
 
@@ -56,7 +58,7 @@ def trace_layout(network: Network, x: Tree) -> Layout:
             hook = partial(tracer.record_call, name)
             stack.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
         with rehearsing(network.model), tracer:
-            network(x, network.spare_buffers())
+            network(map_tensors(Tensor.clone, x), network.spare_buffers())  # a model may overwrite its input
     return tracer.layout(dense_inputs(model))
 
 
@@ -147,13 +149,16 @@ class _Tracer(TorchFunctionMode):
         hidden = [site for site in inputs if site.layer not in raw]
         if not self._attention_branches:
             return Layout(hidden, [], [])
-        head = {call.layer for call in self._calls.values()}
-        head -= {call.layer for call in self._calls_among(self._below_branches)}
+        calls = sum(1 << node for node in self._calls)
+        head = {call.layer for call in self._calls_among(self._last_among(calls) & ~self._below_branches)}
         # An adapter's bottleneck is a branch too, but a narrow one.
         feed_forward = self._calls_among(self._branches & ~self._attention_branches)
         wide = {call.layer for call in feed_forward if call.input_width >= call.width}
+        last_attention = self._last_among(self._attention_branches)
+        spared = 0 if last_attention == self._attention_branches else last_attention
         branches = (
-            ActivationSite(call.name, call.layer, "output") for call in self._calls_among(self._branches)
+            ActivationSite(call.name, call.layer, "output")
+            for call in self._calls_among(self._branches & ~spared)
         )
         return Layout(
             [site for site in hidden if site.layer in head],
@@ -187,6 +192,13 @@ class _Tracer(TorchFunctionMode):
         node = 1 << len(self._upstream)
         self._upstream.append(source.upstream | node)
         return _Flow(node, self._upstream[-1], source.learned)
+
+    def _last_among(self, nodes: int) -> int:
+        """Those of ``nodes`` from which none of the others is computed."""
+        earlier = 0
+        for node in _nodes(nodes):
+            earlier |= self._upstream[node] & ~(1 << node)
+        return nodes & ~earlier
 
     def _calls_among(self, nodes: int) -> list[_LayerCall]:
         return [call for node, call in self._calls.items() if nodes >> node & 1]

@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from corral.core.layout import rehearsing
 from corral.core.network import call
 from corral.core.selectors import dense_layers
-from corral.core.trees import Tree, tensors
+from corral.core.trees import Tree, map_tensors, tensors
 from corral.errors import CorralError
 
 
@@ -128,7 +127,7 @@ def _in_order_of_definition(model: nn.Module, block_of: dict[int, nn.Module]) ->
 def _in_order_of_use(model: nn.Module, x: Tree) -> list[Tensor]:
     """Parameters that the pass never reads come last."""
     with rehearsing(model), _FirstUses() as uses:
-        call(model, x)
+        call(model, map_tensors(Tensor.clone, x))
     return sorted(model.parameters(), key=lambda weight: uses.order.get(id(weight), len(uses.order)))
 
 
@@ -141,7 +140,7 @@ class _FirstUses(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor | tuple):  # reading a weight's dtype or device is no use of it
+        if isinstance(result, Tensor | tuple):  # reading a weight's dtype or device is no use of it
             for values in tensors((args, kwargs)):
                 if isinstance(values, nn.Parameter):
                     self.order.setdefault(id(values), len(self.order))

@@ -19,7 +19,7 @@ class Dropout(ActivationTransform):
     """Zeroes each activation with probability p, and scales the rest by 1 / (1 − p).
 
     By default it acts on the input of each hidden linear layer. In a transformer it acts on the output of
-    each residual branch, and in the head.
+    each residual branch but the last attention, and before the head's last layer.
 
     Args:
         shared: The axes of the activation along which one mask is repeated; the batch is axis 0.
