@@ -14,11 +14,15 @@ from sklearn.metrics import log_loss
 from torch import Tensor, nn
 
 import corral
+from corral.data.encoding import Encoder
 from corral.data.schema import Schema
 from corral.estimators.labels import read_classes, target_frame
-from corral.estimators.preparation import Answers, Rows, prepare
-from corral.tuning.tables.candidates import start_loop
-from corral.tuning.tables.portfolio import candidates_for, plan_for
+from corral.estimators.preparation import Answers, Rows
+from corral.estimators.table_training import table_family
+from corral.families.table_presets import configs_for, portfolio_for
+from corral.models.heads import Classification
+from corral.trials.types import NO_ROWS, Trial
+from corral.validation.splits import Split
 
 CPU = torch.device("cpu")
 
@@ -63,11 +67,11 @@ def a_recipe_steps_as_on_the_cpu(device: torch.device) -> None:
 def a_table_step_never_synchronises(device: torch.device) -> None:
     x, y = mixed_task(5000, seed=0)
     schema, targets = Schema.infer(x), [read_classes(cells) for _, cells in target_frame(y, len(y)).items()]
-    _, problem = prepare(
-        Rows(schema.apply(x), Answers(targets, np.ones(len(y)))), None, schema.cardinalities, 2, 0, device
-    )
-    for candidate in candidates_for(problem, plan_for("default", len(y), device)):
-        loop = start_loop(problem, [candidate], range(2))
+    rows = Rows(schema.apply(x), Answers(targets, np.ones(len(y))))
+    tasks = [Classification.fit(each.values, rows.answers.weights, len(each.classes)) for each in targets]
+    family = table_family(Encoder.fit(rows.features, schema.cardinalities), tasks, rows, device)
+    for config in configs_for(family, portfolio_for("default", len(y), 2, device), len(y)):
+        loop = family.start([Trial(config, Split(np.arange(len(y)), NO_ROWS), seed) for seed in range(2)])
         loop.advance(0.01)
         with no_synchronising(device):
             loss = loop.advance(0.1)

@@ -44,7 +44,7 @@ def measure(folder: Path, table: dict[str, Any], realmlp: bool) -> dict[str, Any
     model = make_corral(x, classify).fit(x, y)
     row = {
         "table": table["name"],
-        "networks": sum(team.network.size for team in model.model_.ensemble.teams),
+        "networks": sum(each.network.size for each in model.model_.ensemble.populations),
         "one row, ms": 1000 * median_seconds(lambda: model.predict(one), 50),
         "bulk, s": median_seconds(lambda: model.predict(bulk), 3),
         "command, s": command_seconds(model, x_test.head(100)),

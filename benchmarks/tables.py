@@ -49,9 +49,9 @@ def make_corral(frame: pd.DataFrame, classify: bool, effort: str = "default") ->
 
 def make_corral_float32(frame: pd.DataFrame, classify: bool) -> Any:
     """As on a CPU without bfloat16, for the rest of this process."""
-    from corral.tuning.tables import candidates
+    from corral.families import table
 
-    candidates.has_bfloat16 = lambda device: False
+    table.has_bfloat16 = lambda device: False
     return make_corral(frame, classify)
 
 

@@ -3,6 +3,7 @@
 import pkgutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -53,3 +54,12 @@ def test_no_submodule_shares_a_name_with_a_public_one():
         module.name.rpartition(".")[2] for module in pkgutil.walk_packages(corral.__path__, "corral.")
     }
     assert not submodules & set(dir(corral))
+
+
+def test_predicting_imports_no_search():
+    models = Path(__file__).parent / "estimators" / "format-1"
+    modules = libraries_after(
+        f"import corral, pandas as pd\n"
+        f"corral.load({str(models / 'CorralRegressor')!r}).predict(pd.read_csv({str(models / 'rows.csv')!r}))"
+    )
+    assert not modules & {"corral.tuning", "corral.trials", "corral.families", "corral.ensembles"}

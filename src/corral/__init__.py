@@ -11,6 +11,8 @@ __version__ = "0.1.0.dev0"
 
 # Searched lowest first and on demand, so a name imports no more libraries than its layer needs.
 _PUBLIC_LAYERS = ("core", "regularizers", "models", "training", "ensembles", "tuning", "estimators")
+# Known by name, so that loading a model and predicting import no search.
+_ESTIMATORS = ("CorralClassifier", "CorralImageClassifier", "CorralRegressor", "CorralTableModel", "load")
 
 if TYPE_CHECKING:
     from corral.core import *
@@ -28,7 +30,7 @@ else:
         if not name.startswith("_"):
             if find_spec(f"corral.{name}"):
                 return import_module(f"corral.{name}")
-            for layer in _PUBLIC_LAYERS:
+            for layer in ("estimators",) if name in _ESTIMATORS else _PUBLIC_LAYERS:
                 module = import_module(f"corral.{layer}")
                 if name in module.__all__:
                     globals()[name] = getattr(module, name)

@@ -36,7 +36,7 @@ def test_fit_explains_itself_and_predict_matches_python(corral_command, table):
         assert expected in fit.out
     predict = corral_command("predict model train.csv --out out.csv --keep id")
     written, model = pd.read_csv("out.csv"), corral.load("model")
-    assert list(written) == ["input_row", "id", "predicted_sign", "probability_sign_0", "probability_sign_1"]
+    assert list(written) == ["id", "predicted_sign", "probability_sign_0", "probability_sign_1", "input_row"]
     assert written["id"].tolist() == table["id"].tolist()
     assert written["predicted_sign"].tolist() == model.predict(table).tolist()
     np.testing.assert_allclose(written.iloc[:, 3:], model.predict_proba(table), atol=1e-5)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import corral
-from corral.ensembles import members
+from corral.families import members
 from tests.ensembles.learners import amounts, classes, perceptron
 
 
@@ -56,7 +56,7 @@ def test_a_population_gives_the_members_that_training_in_turn_does(monkeypatch):
     )
     together = bagged()
     assert list(map(type, trained)) == [corral.Stack]
-    monkeypatch.setattr(members, "_population", lambda *_: None)
+    monkeypatch.setattr(members.MemberFamily, "stack_size", 1)
     assert_close(bagged().state_dict(), together.state_dict())
     assert type(together.members[0]) is nn.Sequential
 
@@ -86,7 +86,7 @@ def test_any_model_and_any_form_of_data_will_do():
 
 
 @pytest.mark.parametrize(("loss", "count"), [("cross_entropy", 3), ("binary_cross_entropy", 2)])
-def test_out_of_bag_scores_skip_gaps(loss, count):
+def test_out_of_bag_scores_skip_missing_labels(loss, count):
     x, y = classes(count=count)
     y[:10] = -100
     score = corral.bag(perceptron(3 if count == 3 else 1), (x, y), loss=loss, epochs=5, lr=0.03).out_of_bag
@@ -104,6 +104,18 @@ def test_the_ensembles_squared_error_is_the_members_less_their_variance():
     errors = torch.stack([(member(x)[:, 0] - y).square() for member in ensemble.members]).mean(0)
     assert_close((mean[:, 0] - y).square(), errors - spread[:, 0].square())
     assert spread.min() > 0
+
+
+@pytest.mark.parametrize("form", ["copies", "groups"])
+def test_out_of_bag_rows_have_no_copy_or_group_in_the_sample(form):
+    x, y = amounts(40)
+    groups = torch.arange(120) % 40
+    x = x[groups] + (torch.randn(120, 4, dtype=x.dtype) if form == "groups" else 0)
+    options = {"groups": groups} if form == "groups" else {}
+    ensemble = corral.bag(perceptron(1), (x, y[groups]), members=1, loss="mse", epochs=1, **options)
+    scored = ~ensemble.out_of_bag.predictions[:, 0].isnan()
+    assert scored.any()
+    assert not torch.isin(groups[scored], groups[ensemble.samples]).any()
 
 
 SHARED = nn.Linear(4, 3).double()

@@ -7,13 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import corral
-from corral.ensembles import boosting
-from tests.ensembles.learners import Fitted, amounts, classes, fit_exactly, perceptron
-
-
-@pytest.fixture
-def exact(monkeypatch):
-    monkeypatch.setattr(boosting, "train", fit_exactly)
+from tests.ensembles.learners import Fitted, amounts, classes, perceptron
 
 
 def tree(depth, count=3):

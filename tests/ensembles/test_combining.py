@@ -11,17 +11,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import corral
-from corral.ensembles import members
-from tests.ensembles.learners import Fitted, amounts, classes, fit_exactly, perceptron
+from tests.ensembles.learners import Fitted, amounts, classes, perceptron
 
 LEARNERS = {"line": LinearRegression(), "tree": DecisionTreeRegressor(random_state=0)}
 MAKERS = [lambda each=each: Fitted(copy.deepcopy(each)) for each in LEARNERS.values()]
-
-
-@pytest.fixture
-def exact(monkeypatch):
-    monkeypatch.setattr(members, "train", fit_exactly)
-    monkeypatch.setattr(members, "_population", lambda *_: None)
 
 
 def test_classes_are_averaged_as_probabilities_in_eval_mode():

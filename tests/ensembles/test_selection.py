@@ -5,7 +5,7 @@ from scipy.optimize import minimize_scalar, nnls
 from torch.nn.functional import cross_entropy
 
 import corral
-from corral.ensembles.calibration import fit_sharpness
+from corral.validation.calibration import fit_inverse_temperature, log_losses
 
 
 def mean_square(errors):
@@ -26,10 +26,10 @@ def test_a_candidate_with_nan_is_never_chosen():
 
 
 @pytest.mark.parametrize("overconfidence", [0.5, 1.0, 3.0])
-def test_sharpness_minimises_the_log_loss(overconfidence):
+def test_the_temperature_minimises_the_log_loss(overconfidence):
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(5000, 4, generator=generator) * 2
     labels = logits.softmax(1).multinomial(1, generator=generator)[:, 0]
     stated = (logits * overconfidence).log_softmax(1)
     best = minimize_scalar(lambda factor: cross_entropy(stated * factor, labels).item(), bounds=(0.1, 5)).x
-    assert fit_sharpness(stated, labels, torch.ones(5000)) == pytest.approx(best, rel=0.01)
+    assert fit_inverse_temperature(log_losses(stated, labels), np.ones(5000)) == pytest.approx(best, rel=0.01)

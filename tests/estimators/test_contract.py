@@ -3,6 +3,7 @@
 import pickle
 import random
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -102,15 +103,15 @@ def test_a_pickle_predicts_the_same_and_holds_no_rows():
     pickled = pickle.dumps(estimator)
     np.testing.assert_array_equal(pickle.loads(pickled).predict(X), estimator.predict(X))
     assert b"row-0-" not in pickled
-    for team in estimator.model_.ensemble.teams:
-        assert {values.device.type for values in team.network.state_dict().values()} == {"cpu"}
+    for population in estimator.model_.ensemble.populations:
+        assert {values.device.type for values in population.network.state_dict().values()} == {"cpu"}
 
 
 def test_a_pickles_size_does_not_follow_the_rows():
     def size_beside_the_networks(rows):
         X = np.random.default_rng(0).normal(size=(rows, 4))
         estimator = corral.CorralRegressor("fast", random_state=0, time_limit=0.3).fit(X, X[:, 0])
-        estimator.model_.ensemble.teams.clear()
+        estimator.model_ = replace(estimator.model_, ensemble=None)
         return len(pickle.dumps(estimator))
 
     assert size_beside_the_networks(100_000) < 1.2 * size_beside_the_networks(20_000)

@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, r2_score
 
 import corral
-from corral.tuning.tables import candidates
+from corral.families import table
 from tests.estimators.tables import mixed_table
 
 
@@ -26,7 +26,7 @@ def test_learns_from_mixed_columns(effort):
 
 
 def test_learns_in_bfloat16_too(monkeypatch):
-    monkeypatch.setattr(candidates, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(table, "has_bfloat16", lambda device: True)
     (X, y), (new, answers) = mixed_table(150), mixed_table(seed=1)
     assert regressor().fit(X, y).score(new, answers) > 0.9
 

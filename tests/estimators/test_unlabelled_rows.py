@@ -8,9 +8,8 @@ from sklearn.datasets import load_digits, make_multilabel_classification
 from sklearn.metrics import log_loss, r2_score
 
 import corral
-from corral.tuning.tables.pooling import Judge, choose_pool
-from corral.tuning.tables.problem import Problem, by_folds
-from corral.tuning.tables.tasks import Amounts
+from corral.ensembles.pooling import EnsembleSelector, ValidationRows, select_weights
+from corral.models.heads import Regression
 from tests.estimators.tables import mixed_table
 
 
@@ -30,22 +29,23 @@ def test_unlabelled_rows_help_where_classes_form_clusters(tmp_path):
 
 
 @pytest.mark.parametrize(("noise", "share"), [(1.0, 0.5), (5.0, 0.0)])
-def test_newcomers_get_half_the_pool_only_if_validation_shows_a_gain(noise, share):
+def test_a_second_group_gets_half_the_ensemble_only_if_validation_shows_a_gain(noise, share):
     torch.manual_seed(0)
     values = 3 * torch.randn(400)
-    task = Amounts(0.0, 1.0, -100.0, 100.0)
-    problem = Problem(
-        None, None, [task], [values.double().numpy()], np.ones(400), by_folds(np.arange(400) % 4)
+    rows = ValidationRows(
+        Regression(0.0, 1.0, -100.0, 100.0), values.double().numpy(), np.ones(400), np.arange(400)
     )
 
-    def judge(deviation):
-        return Judge(problem, 0, torch.stack([0 * values, values + deviation * torch.randn(400)])[..., None])
+    def selector(deviation):
+        return EnsembleSelector(
+            rows, torch.stack([0 * values, values + deviation * torch.randn(400)])[..., None]
+        )
 
-    first = judge(1.0)
-    pool = choose_pool(first, judge(noise))
-    assert pool.shares[2] == pytest.approx(share, abs=0.1 * bool(share))
-    assert pool.shares.sum() == pytest.approx(1)
-    assert pool.score.loss <= first.score().loss
+    first = selector(1.0)
+    selected = select_weights(first, selector(noise))
+    assert selected.weights[2] == pytest.approx(share, abs=0.1 * bool(share))
+    assert selected.weights.sum() == pytest.approx(1)
+    assert selected.score.loss <= first.score(first.cross_fitted).loss
 
 
 @pytest.mark.parametrize(

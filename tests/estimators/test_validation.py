@@ -1,8 +1,7 @@
-"""Held-out rows stay held out, and the score reported is honest."""
+"""Validation rows stay held out, and the score reported is honest."""
 
 import os
 import signal
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,35 +11,41 @@ from scipy.special import expit
 from sklearn.metrics import log_loss
 
 import corral
-from corral.data.schema import Schema
-from corral.estimators.labels import read_classes
-from corral.estimators.preparation import Answers, Rows, prepare
-from corral.training.budget import Budget
+from corral.ensembles.pooling import EnsembleSelector, ValidationRows
+from corral.models.heads import Classification
 from corral.training.loop import Loop
-from corral.tuning.tables.candidates import Candidate, start_loop
-from corral.tuning.tables.dispatch import train_candidates
-from corral.tuning.tables.pooling import Judge
-from corral.tuning.tables.portfolio import PLANS, candidates_for
+from corral.trials.runner import TrialRunner
 from tests.estimators.tables import mixed_table
 
 
-def problem_of(X, y, **rows):
-    schema = Schema.infer(X)
-    rows = Rows(schema.apply(X), Answers([read_classes(pd.Series(y))], np.ones(len(y)), **rows))
-    return prepare(rows, None, schema.cardinalities, 4, 0, torch.device("cpu"))[1]
+def selector_of(labels, logits, **options):
+    """``logits`` are each candidate's log odds of class 1."""
+    task, ones = Classification.fit(labels, np.ones(len(labels)), 2), np.ones(len(labels))
+    outputs = task.read_head(torch.tensor(np.stack([0 * ones, *logits])[..., None]).float())
+    return EnsembleSelector(ValidationRows(task, labels, ones, np.arange(len(labels))), outputs, **options)
+
+
+@pytest.fixture
+def splits(monkeypatch):
+    """Those of the trials that a fit runs."""
+    seen, run = [], TrialRunner.run
+    monkeypatch.setattr(
+        TrialRunner,
+        "run",
+        lambda self, trials, *a, **k: (seen.extend(t.split for t in trials), run(self, trials, *a, **k))[1],
+    )
+    return seen
 
 
 def test_the_score_is_not_the_one_that_selection_optimised():
-    """Among many random opinions, selection finds a pool that seems to beat chance. The score must not."""
-    rng = np.random.default_rng(0)
-    problem = problem_of(rng.normal(size=(200, 2)), np.arange(200) % 2)
-    opinions = (torch.from_numpy(rng.normal(size=(300, 200, 2))).float() / 2).log_softmax(-1)
-    judge = Judge(problem, 0, torch.cat([problem.tasks[0].default_opinion().expand(1, 200, 2), opinions]))
-    shares, sharpness = judge.pool()
-    optimised = torch.nn.functional.cross_entropy(
-        torch.tensordot(shares.float(), judge.opinions, 1) * sharpness, judge.target
+    """Among many random outputs, selection finds a mix that seems to beat chance. The score must not."""
+    labels = np.arange(200) // 100
+    selector = selector_of(labels, np.random.default_rng(0).normal(size=(300, 200)) * 0.7)
+    weights, inverse_temperature = selector.select()
+    optimised = selector.row_losses(
+        torch.tensordot(weights.float(), selector.outputs, 1) * inverse_temperature
     )
-    assert optimised < 0.95 * np.log(2) < np.log(2) < judge.score().loss
+    assert optimised.mean() < 0.95 * np.log(2) < np.log(2) < selector.score(selector.cross_fitted).loss
 
 
 def test_random_labels_show_no_gain_over_a_constant():
@@ -68,12 +73,23 @@ def test_copies_of_a_row_do_not_flatter_the_score():
     assert corral.CorralRegressor("fast", random_state=0).fit(X, y).scores_["y"].skill < 0.1
 
 
-def test_forward_validation_judges_on_later_rows_and_serves_from_all():
+def test_the_interval_allows_for_groups():
+    rng, groups = np.random.default_rng(0), np.arange(400) // 10
+    X, y = rng.normal(size=(400, 2)), rng.normal(size=40)[groups]
+    estimator = corral.CorralRegressor("fast", random_state=0)
+    by_rows, by_groups = (
+        np.ptp(estimator.fit(X, y, groups=each).scores_["y"].interval) for each in (np.arange(400), groups)
+    )
+    assert by_groups / by_rows == pytest.approx(10**0.5, rel=0.25)
+
+
+def test_forward_validation_is_on_later_rows_and_the_model_trains_on_all(splits):
     times = np.random.default_rng(0).permutation(120)
-    splits = problem_of(np.random.default_rng(1).normal(size=(120, 2)), times % 2, times=times).splits
-    assert {split.serves for split in splits} == {True, False}
-    for split in splits:
-        assert len(split.train) == 120 if split.serves else times[split.train].max() < times[split.held].min()
+    X = np.random.default_rng(1).normal(size=(120, 2))
+    corral.CorralRegressor("fast", random_state=0).fit(X, X[:, 0], times=times)
+    assert {len(split.validation) for split in splits} == {0, 20}
+    for train, validation in splits:
+        assert times[train].max() < times[validation].min() if len(validation) else len(train) == 120
 
 
 def test_a_validation_set_is_scored_on_but_teaches_nothing():
@@ -90,41 +106,20 @@ def test_a_validation_set_is_scored_on_but_teaches_nothing():
     assert sound.model_.ensemble.tasks == odd.model_.ensemble.tasks
 
 
-def test_the_only_row_of_a_class_is_trained_on_by_every_member():
+def test_the_only_row_of_a_class_is_trained_on_by_every_member(splits):
     X, signal_ = mixed_table(60)
     y = np.where(signal_ > 0, "high", "low").astype(object)
     y[7] = "lone"
-    assert all(7 in split.train for split in problem_of(X, y).splits)
     estimator = corral.CorralClassifier("fast", random_state=0).fit(X, y)
+    assert splits
+    assert all(7 in split.train for split in splits)
     assert estimator.predict_proba(X)[:, estimator.classes_.tolist().index("lone")].argmax() == 7
-
-
-def test_a_candidate_trains_alike_alone_and_beside_another():
-    X, y = mixed_table(100)
-    problem = problem_of(X, y > 0)
-    first, second = candidates_for(problem, replace(PLANS["default"], variants=2))[2:4]
-    assert first.shape == second.shape
-    both, alone = start_loop(problem, [first, second], range(8)), start_loop(problem, [second], range(4, 8))
-    both.advance(0.05), alone.advance(0.05)
-    for name, values in alone.objective.model.state_dict().items():
-        torch.testing.assert_close(both.objective.model.state_dict()[name][4:], values, rtol=1e-3, atol=1e-4)
-
-
-def test_a_candidate_that_diverges_is_dropped_without_touching_the_rest():
-    X, y = mixed_table(100)
-    problem = problem_of(X, y > 0)
-    sound = candidates_for(problem, PLANS["fast"])[0]
-    wild = Candidate(sound.recipe, *sound.shape, muon_rate=1e30)
-    expected, _ = train_candidates(problem, [sound, sound], 0, Budget(), 1)
-    kept, dropped = train_candidates(problem, [sound, wild], 0, Budget(), 1)
-    assert not dropped
-    torch.testing.assert_close(kept[-1].state, expected[-1].state, rtol=0, atol=0)
 
 
 def test_a_time_limit_shortens_training():
     X, y = mixed_table(2000)
     estimator = corral.CorralRegressor("high", random_state=0, time_limit=1e-3).fit(X, y)
-    assert all(team.steps <= 2 for team in estimator.model_.ensemble.teams)
+    assert all(each.origin.steps <= 2 for each in estimator.model_.ensemble.populations)
     assert np.isfinite(estimator.predict(X)).all()
 
 
@@ -151,7 +146,7 @@ def test_ctrl_c_leaves_the_best_model_so_far(monkeypatch, n_jobs):
     estimator = corral.CorralRegressor("high", random_state=0, n_jobs=n_jobs)
     with pytest.raises(KeyboardInterrupt):
         estimator.fit(X, y)
-    assert max(team.steps for team in estimator.model_.ensemble.teams) < 200
+    assert max(each.origin.steps for each in estimator.model_.ensemble.populations) < 200
     assert estimator.score(X, y) > 0.7
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
@@ -159,24 +154,29 @@ def test_ctrl_c_leaves_the_best_model_so_far(monkeypatch, n_jobs):
 def test_an_overconfident_network_that_ranks_well_is_softened_and_chosen():
     rng = np.random.default_rng(0)
     logits = rng.normal(size=4000) * 2
-    problem = problem_of(logits[:, None], (logits + rng.logistic(size=4000) > 0).astype(int))
-    (task,), guesses = problem.tasks, [0 * logits, logits / 0.3, logits + rng.normal(size=4000)]
-    judge = Judge(problem, 0, task.opinion(torch.tensor(np.stack(guesses)[..., None]).float()))
-    shares, sharpness = judge.pool()
-    assert float(shares[1]) * sharpness == pytest.approx(0.3, abs=0.04)
-    assert judge.score().loss == pytest.approx(log_loss(problem.values[0], expit(logits)), abs=0.003)
+    labels = (logits + rng.logistic(size=4000) > 0).astype(int)
+    selector = selector_of(labels, [logits / 0.3, logits + rng.normal(size=4000)])
+    weights, inverse_temperature = selector.select()
+    assert float(weights[1]) * inverse_temperature == pytest.approx(0.3, abs=0.04)
+    assert selector.score(selector.cross_fitted).loss == pytest.approx(
+        log_loss(labels, expit(logits)), abs=0.003
+    )
 
 
 @pytest.mark.parametrize("most_kept", [1, 3, 8])
-def test_a_pool_keeps_no_more_opinions_than_it_may(most_kept):
+def test_an_ensemble_keeps_no_more_candidates_than_it_may(most_kept):
     rng = np.random.default_rng(0)
     logits = rng.normal(size=4000) * 2
-    problem = problem_of(logits[:, None], (logits + rng.logistic(size=4000) > 0).astype(int))
-    guesses = np.stack([0 * logits, *(logits + 2 * rng.normal(size=(12, 4000)))])
-    opinions = problem.tasks[0].opinion(torch.tensor(guesses[..., None]).float())
-    shares, _ = Judge(problem, 0, opinions, most_kept).pool()
-    assert shares[1:].count_nonzero() == most_kept
-    assert shares.sum() == pytest.approx(1)
+    labels = (logits + rng.logistic(size=4000) > 0).astype(int)
+    torch.use_deterministic_algorithms(True)
+    try:
+        weights, _ = selector_of(
+            labels, logits + 2 * rng.normal(size=(12, 4000)), most_kept=most_kept
+        ).select()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert weights[1:].count_nonzero() == most_kept
+    assert weights.sum() == pytest.approx(1)
 
 
 def test_targets_that_share_a_name_are_validated_by_position():

@@ -13,6 +13,7 @@ from sklearn.exceptions import NotFittedError
 import corral
 from corral.data import cache
 from corral.data.images import read_labelled
+from corral.estimators.saving import read_folder, write_folder
 from corral.training.loop import Loop
 from corral.tuning.images import ImageProblem
 from tests.images.shapes import drawings
@@ -82,11 +83,25 @@ def test_a_loaded_model_predicts_and_reports(fitted, folder, tmp_path):
     assert "top to bottom is refused" in (tmp_path / "report.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-design-2"])
-def test_a_model_of_format_1_predicts_as_it_did(name):
+def test_a_model_of_format_1_predicts_as_it_did():
     folder = Path(__file__).parent
-    probabilities = corral.load(folder / name).predict_proba(NEW[0][:6])
-    assert np.log(probabilities) == pytest.approx(np.loadtxt(folder / f"{name}.txt"), abs=1e-3)
+    probabilities = corral.load(folder / "format-1").predict_proba(NEW[0][:6])
+    assert np.log(probabilities) == pytest.approx(np.loadtxt(folder / "format-1.txt"), abs=1e-3)
+
+
+def test_a_network_design_that_no_release_wrote_is_refused(tmp_path):
+    saved = read_folder(Path(__file__).parent / "format-1")
+    del saved.settings["fit"]["design"]
+    write_folder(tmp_path / "old", saved)
+    with pytest.raises(corral.CorralError, match=r"design 1.*Fit it again"):
+        corral.load(tmp_path / "old")
+
+
+def test_the_images_of_a_group_are_scored_together():
+    random, groups = np.random.default_rng(0), np.arange(120) // 6
+    images = random.integers(200, size=(20, 8, 8))[groups] + random.integers(50, size=(120, 8, 8))
+    fitted = classifier(recipe=corral.Recipe()).fit(images.astype("uint8"), groups % 2, groups=groups)
+    assert fitted.scores_["y"].interval[1] > np.log(2)
 
 
 def test_images_too_many_for_memory_train_from_a_mapped_file_to_the_same_model(
@@ -96,7 +111,9 @@ def test_images_too_many_for_memory_train_from_a_mapped_file_to_the_same_model(
     monkeypatch.setattr(cache, "available_memory", lambda: 1000)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", None)
-    monkeypatch.setattr(ImageProblem, "of", lambda *args: (trained_on.append(args[-1]), of(*args))[1])
+    monkeypatch.setattr(
+        ImageProblem, "of", lambda *args, **more: (trained_on.append(args[-1]), of(*args, **more))[1]
+    )
     mapped = classifier().fit(*read_labelled(folder)[:2])
     assert trained_on == [True]
     assert np.array_equal(mapped.predict_proba(NEW[0]), fitted.predict_proba(NEW[0]))

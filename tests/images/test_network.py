@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from corral.models.winograd import Convolution, Halving, Normalisation, mean_over_positions
+from corral.models.winograd import Convolution, MaxPool, Normalisation, mean_over_positions
 
 
 @pytest.mark.parametrize("size", [(1, 2), (4, 4), (7, 10), (16, 13)])
 def test_the_fast_layers_match_torchs_in_values_gradients_and_statistics(size):
     torch.manual_seed(0)
-    fast = nn.Sequential(Convolution(24, 32), Halving(), Normalisation(32), Convolution(32, 5)).double()
+    fast = nn.Sequential(Convolution(24, 32), MaxPool(), Normalisation(32), Convolution(32, 5)).double()
     plain = nn.Sequential(
         nn.Conv2d(24, 32, 3, padding=1, bias=False),
         nn.MaxPool2d(2, ceil_mode=True),

@@ -163,5 +163,5 @@ def test_an_unreachable_scheduler_is_named(tmp_path, capsys):
 def test_a_budget_keeps_its_deadline_on_a_machine_with_another_uptime(monkeypatch):
     sent, uptime = pickle.dumps(Budget(1000)), time.monotonic
     monkeypatch.setattr(time, "monotonic", lambda: uptime() + 1e6)
-    assert pickle.loads(sent).share(1) == pytest.approx(1000, abs=100)
-    assert pickle.loads(pickle.dumps(Budget())).share(1) is None
+    assert pickle.loads(sent).seconds_left() == pytest.approx(1000, abs=100)
+    assert pickle.loads(pickle.dumps(Budget())).seconds_left() is None

@@ -6,9 +6,8 @@ import torch
 from torch import nn
 
 import corral
+from corral.report.arms import Rows, paired
 from corral.training.loop import Loop
-from corral.tuning.ablation import Rows
-from corral.tuning.findings import paired
 from tests.tuning.problems import Perceptron, Recurrent, counting, noisy
 
 search = partial(corral.search, rounds=1, n_jobs=1)
@@ -19,7 +18,9 @@ IDLE, USEFUL = corral.InputNoise(1e-6), corral.GroupLasso(0.02, on="body.0", ove
 def found():
     x, y = noisy(500, columns=60)
     x[:, -1] = x[:, 2] - x[:, 3]
-    return search(partial(Perceptron, 60), (x, y), space=corral.Space(IDLE, USEFUL), lr=0.01, epochs=20)
+    return search(
+        partial(Perceptron, 60), (x, y), space=corral.Space(IDLE, USEFUL), lr=0.01, epochs=20, seed=1
+    )
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,7 @@ def test_the_figures_come_as_data(report):
 
 
 def test_the_code_on_the_page_runs(report):
-    names = {"corral": corral, "nn": nn, "make_model": partial(Perceptron, 60)}
+    names = {"make_model": partial(Perceptron, 60)}
     exec(report.code, names | {"data": noisy(32, columns=60), "valid": noisy(32, columns=60)}, names)
     assert names["recipe"] == corral.Recipe(IDLE, USEFUL)
 
@@ -74,7 +75,8 @@ def test_every_ablation_trains_as_long_as_its_baseline(found, monkeypatch):
     notes = found.report(effort=0.5).notes
     *ablations, on_halves = (loop.step for loop in loops)
     assert len(ablations) > 1
-    assert set(ablations) == {2 * on_halves}
+    assert set(ablations) == {ablations[0]}
+    assert on_halves == (ablations[0] + 1) // 2
     assert "It is shorter than" in notes[-1]
 
 
@@ -104,6 +106,14 @@ def test_the_constant_predictor_of_tokens_is_their_frequency():
     (findings,) = found.report(effort=3).findings
     assert findings.has_skill
     assert findings.constant_loss == pytest.approx(np.log(7), abs=0.05)
+
+
+def test_the_metric_is_reported_and_can_show_skill():
+    x, y = noisy(400)
+    found = search(Perceptron, (x, y), space=corral.Space(), lr=0.01, epochs=5, metric="roc_auc")
+    (findings,) = found.report(effort=0.3).findings
+    assert findings.skill == ("roc_auc", found.metric.value, 0.5)
+    assert findings.has_skill
 
 
 def test_paired_intervals_cover_the_truth_where_rows_come_in_groups():

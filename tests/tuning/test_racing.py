@@ -1,27 +1,25 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import corral
-from corral.tuning.moves import Moves, Point, combined
-from corral.tuning.racing import Race, Trial
-from corral.tuning.scoring import Outcome, choose_stop
+from corral.tuning.racing import Race, Standing
+from corral.tuning.sampler import Candidate, Sampler, combined
 from corral.tuning.space import Scale
+from corral.validation.calibration import choose_stop
 
 SPACE = corral.Space(corral.Range(corral.Dropout(0.2), 0.05, 0.6), corral.Range(corral.Mirror(0.5), 0.5, 0.5))
 USUAL, WEAK, STRONG, UNMIRRORED = (
-    Point(0.01, each) for each in [(0.2, 0.5), (0.05, 0.5), (0.6, 0.5), (0.2, None)]
+    Candidate(0.01, each) for each in [(0.2, 0.5), (0.05, 0.5), (0.6, 0.5), (0.2, None)]
 )
 
 
 def race_after(scores, shortfall):
     """``scores`` gives each point's held-out and training score. Differences have an error of about 0.01."""
-    random, race = np.random.default_rng(0), Race(Moves(SPACE, Scale(0.001, 0.1), 0), USUAL)
+    random, race = np.random.default_rng(0), Race(Sampler(SPACE, Scale(0.001, 0.1), 0), USUAL)
     trials = {}
     for point, (score, training) in scores.items():
         noise = random.normal(0, 0.032, 20)
-        trials[point] = Trial(0, 100, 100, score, training, (score + noise - noise.mean()).tolist())
+        trials[point] = Standing(100, 100, score, training, score, score + noise - noise.mean(), 1.0)
     race.record(100, trials, shortfall)
     return race
 
@@ -41,7 +39,7 @@ def test_a_weak_recipe_wins_where_nothing_overfits():
 
 
 def test_a_strong_recipe_that_trails_early_goes_on():
-    others = {Point(rate, USUAL.strengths): (0.505, 0.3) for rate in (0.002, 0.004, 0.02, 0.04)}
+    others = {Candidate(rate, USUAL.strengths): (0.505, 0.3) for rate in (0.002, 0.004, 0.02, 0.04)}
     race = race_after({USUAL: (0.5, 0.3), STRONG: (0.56, 0.55), **others}, 0.9)
     assert race.leader == USUAL
     assert STRONG in race.entrants(4, 200)
@@ -60,32 +58,32 @@ def test_a_rate_that_won_is_pushed_further():
 
 def test_gains_too_small_for_one_round_add_up_over_many():
     parts = corral.Dropout(0.05), corral.InputNoise(0.05), corral.Mixup(0.05)
-    moves = Moves(corral.Space(*(corral.Range(part, 0.05, 0.6) for part in parts)), Scale(0.001, 0.1), 0)
+    moves = Sampler(corral.Space(*(corral.Range(part, 0.05, 0.6) for part in parts)), Scale(0.001, 0.1), 0)
 
     def truth(point):
-        places = np.array([moves.rates.place(point.lr), *moves.places(point)])
+        places = np.array([moves.rates.position(point.lr), *moves.positions(point)])
         return 0.5 + 0.02 * np.square(places - [0.7, 0.8, 0.0, 0.8]).sum()
 
     random, first = np.random.default_rng(0), moves.first(np.inf)
     race = Race(moves, first)
-    for index in range(6):
+    for _ in range(6):
         fold, trials = random.normal(0, 0.05), {}
         for point in race.entrants(16, 100):
             blocks = truth(point) + fold + random.normal(0, 0.015, 20)
-            trials[point] = Trial(index, 100, 100, blocks.mean(), 0.4, blocks.tolist())
+            trials[point] = Standing(100, 100, blocks.mean(), 0.4, blocks.mean(), blocks, 1.0)
         race.record(100, trials, 0.0)
     assert truth(race.leader) - 0.5 < 0.25 * (truth(first) - 0.5)
 
 
 def test_changes_that_each_won_are_combined():
-    assert combined(USUAL, STRONG, Point(0.03, (0.1, 0.5))) == Point(0.03, (0.6, 0.5))
+    assert combined(USUAL, STRONG, Candidate(0.03, (0.1, 0.5))) == Candidate(0.03, (0.6, 0.5))
 
 
 def test_training_stops_early_only_for_a_measurable_gain():
     noise = np.random.default_rng(0).normal(0, 0.2, (3, 1, 100))
     noise -= noise.mean(-1, keepdims=True)
     for means, stop in (([1.0, 0.5, 0.505], 2), ([1.0, 0.5, 0.6], 1)):
-        assert choose_stop(np.array(means)[:, None, None] + noise, np.ones(100), [1.0]) == (stop, 0)
+        assert choose_stop(np.array(means)[:, None, None] + noise, np.ones(100)) == (stop, 0)
 
 
 def test_a_space_can_be_narrowed_extended_and_fixed():
@@ -105,8 +103,7 @@ def test_a_bad_range_is_refused(arguments):
         corral.Range(*arguments)
 
 
-def test_an_earlier_stop_must_win_by_the_outcomes_patience():
+def test_an_earlier_stop_must_win_by_the_patience():
     noise = np.tile([1.0, -1.0], 50)
-    early, late = np.full((1, 100), 5.0), (5.15 + noise)[None]  # 1.5 standard errors apart
-    outcome = Outcome((1.0,), steps=[10, 100], held=[early, late], weights=np.ones(100))
-    assert [replace(outcome, patience=each).choice()[0] for each in (1.0, 2.0)] == [0, 1]
+    losses = np.stack([np.full((1, 100), 5.0), (5.15 + noise)[None]])  # 1.5 standard errors apart
+    assert [choose_stop(losses, np.ones(100), patience)[0] for patience in (1.0, 2.0)] == [0, 1]

@@ -1,4 +1,3 @@
-import json
 import signal
 import subprocess
 import sys
@@ -17,17 +16,17 @@ run = partial(corral.search, Perceptron, epochs=8, rounds=2, n_jobs=1)
 
 KILLED_SEARCH = """
 import os, signal, sys
-from corral.tuning.journal import Journal
+from corral.trials.journal import Journal
 from tests.tuning.test_resuming import noisy, run
 
-add = Journal.add
+add, added = Journal.add_result, []
 
-def add_then_die(journal, key, value):
-    add(journal, key, value)
-    if sum(key.startswith("trial") for key in journal.entries) == 19:
+def add_then_die(*arguments):
+    added.append(add(*arguments))
+    if len(added) == 19:
         os.kill(os.getpid(), signal.SIGKILL)
 
-Journal.add = add_then_die
+Journal.add_result = add_then_die
 run(noisy(), checkpoint=sys.argv[1])
 """
 
@@ -44,19 +43,43 @@ def test_a_killed_search_resumes_to_the_same_result(tmp_path):
     assert same_weights(resumed.model, whole.model)
 
 
-@pytest.mark.parametrize("change", ["label", "seed", "score", "truncation"])
+@pytest.mark.parametrize("change", ["label", "seed", "entry", "header", "attribute", "closure"])
 def test_a_checkpoint_that_does_not_match_is_not_used(tmp_path, change):
     path, (x, y) = tmp_path / "trials.json", noisy()
-    run((x, y), checkpoint=path, rounds=1)
-    content = json.loads(path.read_text())
+
+    def search(seed=0, unused=0, scale=1.0):
+        def make_model():
+            model = Perceptron()
+            model.setting = unused
+            return model
+
+        def metric(output, y):
+            return scale * F.cross_entropy(output, y)
+
+        return corral.search(
+            make_model, (x, y), epochs=1, rounds=1, n_jobs=1, seed=seed, metric=metric, checkpoint=path
+        )
+
+    search()
+    text, options = (
+        path.read_text(),
+        {"seed": {"seed": 1}, "attribute": {"unused": 1}, "closure": {"scale": -1.0}},
+    )
     if change == "label":
         y[7] = 1 - y[7]
-    elif change == "score":
-        list(content["entries"].values())[-1]["score"] = 0.0
-    path.write_text(json.dumps(content)[: 100 if change == "truncation" else None])
-    with pytest.warns(UserWarning, match="starts afresh"):
-        found = run((x, y), checkpoint=path, rounds=1, seed=int(change == "seed"))
+    path.write_text({"entry": text.replace('"step": ', '"step": 1'), "header": text[:40]}.get(change, text))
+    with pytest.warns(corral.CorralWarning, match="starts afresh"):
+        found = search(**options.get(change, {}))
     assert "checkpoint" not in " ".join(found.notes)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_line_that_a_kill_tore_costs_only_its_own_trial(tmp_path):
+    path = tmp_path / "trials.json"
+    trials = len(run(noisy(), checkpoint=path, rounds=1, epochs=1).trials)
+    path.write_bytes(path.read_bytes()[:-50])
+    for resumed in (trials - 1, trials):
+        assert f"{resumed} came from" in " ".join(run(noisy(), checkpoint=path, rounds=1, epochs=1).notes)
 
 
 def test_a_timed_search_keeps_its_plan_on_a_faster_machine(tmp_path, monkeypatch):

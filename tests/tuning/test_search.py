@@ -5,11 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 import corral
+from corral.families import profile
 from corral.training.loop import Loop
-from corral.tuning import traits
+from corral.trials import runner
 from tests.tuning.problems import Perceptron, Recurrent, counting, noisy, same_weights
 
 quick = partial(corral.search, epochs=6, rounds=1, n_jobs=1)
@@ -50,7 +51,7 @@ def test_a_seed_gives_one_result_whatever_n_jobs_is(own_dropout):
     run, state = partial(quick, partial(Perceptron, own_dropout=own_dropout), noisy()), torch.get_rng_state()
     one, two, other = run(), run(n_jobs=2), run(seed=1)
     assert same_weights(one.model, two.model)
-    assert one.trials.equals(two.trials)
+    assert one.trials.drop(columns="seconds").equals(two.trials.drop(columns="seconds"))
     assert not same_weights(one.model, other.model)
     assert torch.equal(state, torch.get_rng_state())
 
@@ -58,7 +59,7 @@ def test_a_seed_gives_one_result_whatever_n_jobs_is(own_dropout):
 @pytest.mark.parametrize(("free_bytes", "members"), [(10**10, 8), (1, 1)])
 def test_members_are_stacked_as_far_as_memory_allows_to_the_same_effect(monkeypatch, free_bytes, members):
     reference, sizes, step = quick(Perceptron, noisy()).trials, set(), Loop._train_step
-    monkeypatch.setattr(traits, "available_memory", lambda: free_bytes)
+    monkeypatch.setattr(runner, "available_memory", lambda: free_bytes)
     monkeypatch.setattr(
         Loop,
         "_train_step",
@@ -97,14 +98,14 @@ def test_with_time_for_one_final_network_it_goes_on_to_every_row(monkeypatch):
     monkeypatch.setattr(Loop, "_train_step", slow_step)
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     found = corral.search(Recurrent, (x, y), time_limit=10, lr=0.03, n_jobs=1)
-    (judged, _), (sequel, first_output) = list(runs.items())[-2:]
-    assert found.steps == judged.step + sequel.step > 100
+    (scored, _), (continuation, first_output) = list(runs.items())[-2:]
+    assert found.steps == scored.step + continuation.step > 100
     assert torch.equal(first_output.argmax(-1), y[:50])
-    assert f"{sequel.step} more steps on every row" in " ".join(found.notes)
+    assert f"{continuation.step} more steps on every row" in " ".join(found.notes)
     assert torch.equal(found.model(x).argmax(-1), y)
 
 
-def test_a_network_that_peaks_early_does_not_overfit_in_its_sequel(monkeypatch):
+def test_a_network_that_peaks_early_does_not_overfit_in_its_continuation(monkeypatch):
     clock, step = [0.0], Loop._train_step
     monkeypatch.setattr(Loop, "_train_step", lambda *args: (clock.append(0.02), step(*args)))
     monkeypatch.setattr(time, "monotonic", lambda: sum(clock))
@@ -152,7 +153,7 @@ def test_each_form_of_data_is_learned(form):
     assert (quick(Perceptron, form(*noisy()), lr=0.01).model(x).argmax(1) == y).float().mean() > 0.72
 
 
-def test_several_tasks_with_gaps_and_a_loss_of_ones_own():
+def test_several_tasks_with_missing_targets_and_a_loss_of_ones_own():
     class TwoHeads(Perceptron):
         def forward(self, x):
             output = super().forward(x)
@@ -189,14 +190,14 @@ def test_a_space_of_ones_own_with_fixed_parts_an_optimizer_and_a_metric():
         metric=lambda output, y: (output.argmax(1) != y).sum(),
     )
     assert all(corral.MaxNorm(0.5) in recipe.parts for recipe in found.trials.recipe)
-    assert list(found.trials)[6:] == ["ActivationNoise", "recipe"]
+    assert list(found.trials)[6:8] == ["ActivationNoise", "recipe"]
     assert found.trials.score.mod(1).eq(0).all()
     assert 0.01 <= min(made) < max(made) <= 0.1
     assert found.model.body[0].weight.norm(dim=1).max() <= 0.5001
 
 
 def rows_seen(data, **options):
-    """The first column of the rows that each model trained on and was judged on."""
+    """The first column of the rows that each model trained on and was scored on."""
     records = []
 
     class Spy(Perceptron):
@@ -263,7 +264,7 @@ def test_a_model_that_needs_the_usual_layout_trains_in_bfloat16(monkeypatch):
             seen.add(hidden.dtype)
             return self.head(hidden.view(len(x), -1)).log_softmax(1)
 
-    monkeypatch.setattr(traits, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(profile, "has_bfloat16", lambda device: True)
     x, y = noisy(columns=18)
     found = quick(Viewing, (x.view(-1, 2, 3, 3), y), lr=0.02)
     assert torch.bfloat16 in seen
@@ -286,13 +287,13 @@ SHARED = Perceptron()
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"make_model": SHARED}, "function that makes one"),
+        ({"make_model": SHARED}, "function that builds one"),
         ({"make_model": lambda: SHARED}, "new model at each call"),
         ({"make_model": nn.ReLU}, "with parameters"),
         ({"data": noisy(5)}, "at least 10 rows"),
         ({"data": (torch.full((50, 20), torch.nan), torch.zeros(50).long())}, "NaN"),
         (
-            {"data": DataLoader(TensorDataset(*noisy()), 8, sampler=WeightedRandomSampler([1] * 200, 9))},
+            {"data": DataLoader(TensorDataset(*noisy()), 8, sampler=range(9))},
             "sampler",
         ),
         ({"groups": [1] * 200}, "two or more groups"),

@@ -72,6 +72,10 @@ def fit(
     drop: Annotated[list[str] | None, _columns("A column to leave out. Repeatable.")] = None,
     group: Annotated[str | None, _columns("Rows that share its value are held out together.")] = None,
     time_column: Annotated[str | None, _columns("Validate on later rows than those trained on.")] = None,
+    embargo: Annotated[
+        str | None,
+        typer.Option(help="With --time-column: time not trained on before each validation block, as in 48h."),
+    ] = None,
     categorical: Annotated[list[str] | None, _columns("Read it as categories. Repeatable.")] = None,
     numeric: Annotated[list[str] | None, _columns("Read it as numbers. Repeatable.")] = None,
     na_value: NaValue = None,
@@ -102,7 +106,7 @@ def fit(
         "device": device,
         "n_jobs": jobs,
     }
-    fit_data(FitRequest(data, out, roles, reading, settings, report, scheduler))
+    fit_data(FitRequest(data, out, roles, reading, settings, report, scheduler, embargo))
 
 
 @app.command()

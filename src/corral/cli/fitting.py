@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import typer
 from corral.cli.options import Reading
 from corral.cli.summaries import say_outcome, say_table
 from corral.cli.terminal import complain, say
+from corral.data.atomic import check_writable
 from corral.data.cells import counted, quoted
 from corral.data.images import is_image_data, read_labelled
 from corral.data.roles import Roles, read_training_table
@@ -39,6 +40,7 @@ class FitRequest:
     settings: dict[str, Any]
     report: bool = True
     scheduler: str | None = None
+    embargo: str | None = None
 
 
 def fit_data(request: FitRequest) -> None:
@@ -64,13 +66,16 @@ def _fit_table(request: FitRequest) -> None:
     )
     estimator = cls(**request.settings, verbose=sys.stderr.isatty())
     estimator.metadata_ = layout_metadata(table.layout)
-    data, validation = (table.X, table.y), {"groups": table.groups, "times": table.times}
+    data, validation = (
+        (table.X, table.y),
+        {"groups": table.groups, "times": table.times, "embargo": request.embargo},
+    )
     notes = [*(f"The file: {note}." for note in table.layout.notes), *table.target_notes]
     _fit_and_save(request, estimator, data, validation, schema=table.schema, notes=notes)
 
 
 def _fit_images(request: FitRequest) -> None:
-    if any(vars(request.roles).values()) or request.reading != Reading():
+    if any(vars(request.roles).values()) or request.reading != Reading() or request.embargo:
         raise CorralError(
             f"{str(request.data)!r} holds images, which take their labels from folders or y_train. "
             f"Leave out --target and the other options for tables."
@@ -80,9 +85,7 @@ def _fit_images(request: FitRequest) -> None:
     classes = sorted(labels.dropna().unique())
     say(f"Found {counted(len(labels), 'image')} of {len(classes):,} classes: {quoted(classes, 10)}")
     estimator = CorralImageClassifier(**request.settings, verbose=sys.stderr.isatty())
-    out = request.out.resolve()
-    checkpoint = out.with_name(f".{out.name}.corral-trials")
-    _fit_and_save(request, estimator, (images.images, labels), {}, checkpoint=checkpoint)
+    _fit_and_save(request, estimator, (images.images, labels), {})
 
 
 def _fit_and_save(
@@ -90,8 +93,11 @@ def _fit_and_save(
 ) -> None:
     """``validation`` goes to both the fit and the report, and ``options`` to the fit alone."""
     started, interrupted = time.monotonic(), False
+    checkpoint = request.out.resolve().with_name(f".{request.out.resolve().name}.corral-trials")
     try:
-        estimator.fit(*data, **validation, **options)
+        estimator.fit(
+            *data, **validation, **options, checkpoint=checkpoint if _can_write(checkpoint) else None
+        )
     except KeyboardInterrupt:
         if not getattr(estimator, "recipes_", None):
             complain("Stopped before any network was worth keeping. Nothing was written.")
@@ -113,13 +119,22 @@ def _fit_and_save(
         kept = "" if folder == request.out else f" It is in {folder}, and {request.out} is unchanged."
         complain(f"Stopped early: this is the best model so far.{kept}")
         raise typer.Exit(_INTERRUPTED)
-    if "checkpoint" in options:
-        options["checkpoint"].unlink(missing_ok=True)
+    with suppress(OSError):
+        checkpoint.unlink()
     if failure:
         raise CorralError(f"{failure} The new model is saved in {folder} instead.")
     if request.report:
         estimator.report(folder / REPORT_FILE, *data, **validation)
         say(f"Wrote the report to {folder / REPORT_FILE}")
+
+
+def _can_write(path: Path) -> bool:
+    """A model's folder may be writable where its parent is not. The fit then does without a checkpoint."""
+    try:
+        check_writable(path)
+    except CorralError:
+        return False
+    return True
 
 
 def _save_elsewhere(estimator: Any, out: Path, label: str) -> Path:

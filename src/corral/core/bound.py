@@ -94,7 +94,7 @@ def member_strengths(part: Any, step: int, members: int, like: Tensor) -> Tensor
     dtype = torch.promote_types(like.dtype, torch.float32)
     values = torch.tensor(part.strengths_at(step), dtype=dtype, device="cpu").expand(members).contiguous()
     # On MPS, a copy that does not wait may read a temporary that has been freed.
-    return values.to(like.device, non_blocking=like.device.type == "cuda")
+    return values.to(like.device, non_blocking=like.device.type != "mps")
 
 
 def bind(recipe: Recipe, network: Network, seeds: Sequence[int] | None) -> list[BoundRegularizer]:

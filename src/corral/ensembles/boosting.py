@@ -5,19 +5,23 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from corral.core import per_member
 from corral.core.losses import CrossEntropy, LossSpec
 from corral.core.trees import map_tensors
-from corral.ensembles.combined import Ensemble, Stages, Vote, outputs_of
-from corral.ensembles.members import MakeModel, check_count, in_memory, member_seeds, new_model, share_time
+from corral.ensembles.combined import Ensemble, Stages, Vote
+from corral.ensembles.members import check_count, in_memory, member_seeds, share_time, train_members
 from corral.ensembles.outputs import Outputs
 from corral.errors import CorralError
+from corral.families.module import MakeModel, new_model
 from corral.regularizers.prediction import find_correct
 from corral.training.batches import Data, Examples, take
-from corral.training.runs import train
+from corral.training.outputs import outputs_of
+from corral.trials.types import NO_ROWS
+from corral.validation.splits import Split
 
 _LEAST_ERROR = 1e-10
 
@@ -69,16 +73,16 @@ def boost(
     seeds, options = iter(member_seeds(seed, rounds)), share_time(options, rounds)
 
     def learn(rows: Examples, loss: LossSpec) -> tuple[nn.Module, Tensor]:
-        own = next(seeds)
-        model = train(new_model(make_model, own), rows, loss=loss, seed=own, **options).model
+        every_row = Split(np.arange(len(examples.y)), NO_ROWS)
+        (model,) = train_members(make_model, rows, [every_row], [next(seeds)], loss, options)
         return model, outputs_of([model], rows.x)[0].cpu()
 
     sample = outputs_of([new_model(make_model, seed)], take(examples.x, slice(1))).cpu()
     ideal = outputs.ideal(sample[0].expand(len(examples.y), *sample.shape[2:]), examples.y)
-    held = None if valid is None else in_memory(valid)
+    validation = None if valid is None else in_memory(valid)
     grow = _samme if method == "samme" else _additive
     ensembles = list(islice(grow(learn, outputs, examples, ideal, shrinkage), rounds))
-    return ensembles[-1] if held is None else _best(ensembles, held)
+    return ensembles[-1] if validation is None else _best(ensembles, validation)
 
 
 def _samme(
@@ -160,12 +164,12 @@ def _counts(examples: Examples, ideal: Tensor) -> Tensor:
 def _best(ensembles: list[Ensemble], valid: Examples) -> Ensemble:
     """A vote is judged by its errors, since its shares are not calibrated probabilities."""
     raw = outputs_of(list(ensembles[-1].members), valid.x)
-    held = map_tensors(lambda values: values.to(raw.device), valid)
+    validation = map_tensors(lambda values: values.to(raw.device), valid)
 
     def score(ensemble: Ensemble) -> float:
         output = ensemble.combine(raw[: len(ensemble.members)])
         if isinstance(ensemble, Vote):
-            return ensemble.outputs.error_rate(output, held)
-        return ensemble.outputs.losses(output[None], held).item()
+            return ensemble.outputs.error_rate(output, validation)
+        return ensemble.outputs.losses(output[None], validation).item()
 
     return min(ensembles, key=score)

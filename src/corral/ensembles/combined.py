@@ -7,17 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from corral.core import per_member
-from corral.core.losses import LossSpec, main_tensor
-from corral.core.modes import evaluating
-from corral.core.network import call
+from corral.core.losses import LossSpec
 from corral.core.precision import widen
-from corral.core.trees import Tree, map_tensors, tensors
+from corral.core.trees import Tree
 from corral.ensembles.outputs import Outputs
 from corral.errors import CorralError
 from corral.regularizers.prediction import Prediction
-from corral.training.batches import take
-
-_ROWS_AT_ONCE = 1024
+from corral.training.outputs import ROWS_AT_ONCE, main_output, outputs_of, stack_outputs
 
 
 class Ensemble(nn.Module):
@@ -59,26 +55,28 @@ class Ensemble(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         x = kwargs or (args[0] if len(args) == 1 else args)
-        return self.combine(_side_by_side([_run(member, x) for member in self.members]))
+        return self.combine(stack_outputs([main_output(member, x) for member in self.members]))
 
-    def predict(self, x: Tree, batch_size: int = _ROWS_AT_ONCE) -> Prediction:
+    def predict(self, x: Tree, batch_size: int = ROWS_AT_ONCE) -> Prediction:
         """In eval mode: the prediction, and the standard deviation between the members' own."""
         outputs = outputs_of(list(self.members), x, batch_size)
-        opinions = self.opinions(outputs)
-        shares = per_member(self._shares().to(opinions), opinions)
-        spread = (shares * (opinions - (shares * opinions).sum(0)).square()).sum(0).sqrt()
+        predictions = self.member_predictions(outputs)
+        weights = per_member(self._normalised_weights().to(predictions), predictions)
+        spread = (weights * (predictions - (weights * predictions).sum(0)).square()).sum(0).sqrt()
         return Prediction(self.outputs.to_predictions(self.combine(outputs)[None])[0], spread)
 
-    def opinions(self, outputs: Tensor) -> Tensor:
+    def member_predictions(self, outputs: Tensor) -> Tensor:
         """Each member's prediction, from the raw outputs ``[members, B, ...]``."""
         return self.outputs.to_predictions(outputs)
 
     def combine(self, outputs: Tensor) -> Tensor:
         """The ensemble's output, from those of its members."""
-        opinions = self.opinions(outputs)
-        return self.outputs.to_outputs((per_member(self._shares().to(opinions), opinions) * opinions).sum(0))
+        predictions = self.member_predictions(outputs)
+        return self.outputs.to_outputs(
+            (per_member(self._normalised_weights().to(predictions), predictions) * predictions).sum(0)
+        )
 
-    def _shares(self) -> Tensor:
+    def _normalised_weights(self) -> Tensor:
         return self.weights / self.weights.sum()
 
     def _allows(self, weights: Tensor) -> bool:
@@ -88,7 +86,7 @@ class Ensemble(nn.Module):
 class Vote(Ensemble):
     """Each member gives its whole weight to one class. The prediction is each class's share."""
 
-    def opinions(self, outputs: Tensor) -> Tensor:
+    def member_predictions(self, outputs: Tensor) -> Tensor:
         return self.outputs.to_votes(outputs)
 
 
@@ -104,7 +102,7 @@ class Sum(Ensemble):
     def combine(self, outputs: Tensor) -> Tensor:
         return self.offset + (per_member(self.weights, outputs) * outputs).sum(0)
 
-    def _shares(self) -> Tensor:
+    def _normalised_weights(self) -> Tensor:
         return torch.full_like(self.weights, 1 / len(self.weights))
 
     def _allows(self, weights: Tensor) -> bool:
@@ -112,30 +110,11 @@ class Sum(Ensemble):
 
 
 class Stages(Sum):
-    """A sum of corrections. A correction predicts nothing alone, so opinions are the running sums."""
+    """A sum of corrections. A correction predicts nothing alone, so predictions are the running sums."""
 
-    def opinions(self, outputs: Tensor) -> Tensor:
+    def member_predictions(self, outputs: Tensor) -> Tensor:
         running = (per_member(self.weights, outputs) * outputs).cumsum(0)
         return self.outputs.to_predictions(self.offset + running)
-
-
-@torch.no_grad()
-def outputs_of(models: Sequence[nn.Module], x: Tree, batch_size: int = _ROWS_AT_ONCE) -> Tensor:
-    """``[models, rows, ...]``: raw outputs in eval mode, a batch at a time."""
-    first = next(tensors(x), None)
-    if first is None or batch_size < 1:
-        raise CorralError(
-            f"Expected tensors and batch_size >= 1, but got {type(x).__name__} and {batch_size}. "
-            f"Convert arrays with torch.as_tensor."
-        )
-    batches = [take(x, slice(start, start + batch_size)) for start in range(0, len(first) or 1, batch_size)]
-    outputs = []
-    for model in models:
-        device = next(model.parameters(), first).device
-        with evaluating(model):
-            placed = (map_tensors(lambda values: values.to(device), batch) for batch in batches)  # noqa: B023
-            outputs.append(torch.cat([_run(model, batch) for batch in placed]))
-    return _side_by_side(outputs)
 
 
 def check_models(models: Sequence[nn.Module]) -> None:
@@ -143,14 +122,3 @@ def check_models(models: Sequence[nn.Module]) -> None:
     if not listed or not len(models) or not all(isinstance(model, nn.Module) for model in models):
         found = [type(model).__name__ for model in models] if listed else type(models).__name__
         raise CorralError(f"Expected a list of one or more trained modules, but got {found}.")
-
-
-def _run(model: nn.Module, x: Tree) -> Tensor:
-    return widen(main_tensor(call(model, x)))
-
-
-def _side_by_side(outputs: list[Tensor]) -> Tensor:
-    if any(output.shape != outputs[0].shape for output in outputs):
-        shapes = [list(output.shape) for output in outputs]
-        raise CorralError(f"Members must give outputs of one shape, but gave {shapes}. Match their heads.")
-    return torch.stack(outputs)

@@ -1,23 +1,21 @@
 """Training an ensemble's members on rows of their own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from corral.core.losses import LossSpec, require_labels
-from corral.core.network import Network
-from corral.core.randomness import seeded
 from corral.core.trees import map_tensors, tensors
 from corral.errors import CorralError
-from corral.models import Stack
-from corral.training.batches import Data, Examples, Source, for_members, take
-from corral.training.runs import train
+from corral.families.members import MemberFamily
+from corral.families.module import MakeModel
+from corral.training.batches import Data, Examples, Source
+from corral.trials.runner import TrialRunner
+from corral.trials.types import Trial
+from corral.validation.splits import Split
 
-MakeModel = Callable[[], nn.Module]
-
-_FASTER_IN_TURN = (nn.modules.conv._ConvNd,)
 _ROWS_AT_ONCE = 1024
 
 
@@ -30,8 +28,8 @@ def in_memory(data: Data) -> Examples:
 
 def _as_tensors(data: Data) -> Examples:
     source = Source(data, _ROWS_AT_ONCE, torch.device("cpu"))
-    if source.held is not None:
-        return source.held
+    if source.tensors is not None:
+        return source.tensors
     batches = list(source.once())
     if not batches:
         raise CorralError("The data must hold an example, but it gave no batch.")
@@ -58,57 +56,20 @@ def member_seeds(seed: int, count: int) -> list[int]:
 def train_members(
     make_model: MakeModel,
     examples: Examples,
-    rows: Sequence[Tensor],
+    splits: Sequence[Split],
     seeds: Sequence[int],
     loss: LossSpec,
     options: Mapping[str, Any],
 ) -> list[nn.Module]:
-    """A trained model for each set of ``rows``: as one population where that is faster, or else in turn."""
-    models = [new_model(make_model, seed) for seed in seeds]
-    if len(models) > 1 and {*models[0].parameters()} & {*models[1].parameters()}:
-        raise CorralError("make_model must build a new model at each call, but it returned the same weights.")
-    if (population := _population(models, examples)) is not None:
-        run = train(population, examples, loss=loss, rows=rows, seed=seeds, **options)
-        if run.diverged:
-            raise CorralError(f"Members {run.diverged} diverged. Lower lr, or check the data for NaN.")
-        return [population.member(index) for index in range(len(models))]
-    options = share_time(options, len(models))
-    return [
-        train(model, examples, loss=loss, rows=[own], seed=seed, **options).model
-        for model, own, seed in zip(models, rows, seeds, strict=True)
-    ]
+    """A trained model for each split: as one population where that is faster, or else in turn."""
+    family = MemberFamily(make_model, examples, loss, options)
+    config = family.config(len(splits[0].train))
+    trials = [Trial(config, split, seed) for split, seed in zip(splits, seeds, strict=True)]
+    results = TrialRunner(family).run(trials, seconds=options.get("time_limit"))
+    return [result.model for result in results if result.model is not None]
 
 
 def share_time(options: Mapping[str, Any], runs: int) -> dict[str, Any]:
     """The options for each of several runs that have one time limit between them."""
     limit = options.get("time_limit")
     return {**options, "time_limit": limit and limit / runs}
-
-
-def new_model(make_model: MakeModel, seed: int) -> nn.Module:
-    if isinstance(make_model, nn.Module) or not callable(make_model):
-        raise CorralError(
-            f"Each member needs a new model, so make_model must be a function that builds one, but got "
-            f"{type(make_model).__name__}. Pass lambda: Model(...)."
-        )
-    with seeded(seed):
-        model = make_model()
-    if not isinstance(model, nn.Module):
-        raise CorralError(f"make_model must return an nn.Module, but returned {type(model).__name__}.")
-    return model
-
-
-def _population(models: Sequence[nn.Module], examples: Examples) -> Stack | None:
-    """Stacking is optional, so any failure of a trial pass only rules it out."""
-    if len(models) < 2 or any(isinstance(layer, _FASTER_IN_TURN) for layer in models[0].modules()):
-        return None
-    try:
-        population = Stack(models)
-        network = Network(population)
-        device = network.first_parameter().device
-        x = map_tensors(lambda values: values.to(device), take(examples.x, slice(2)))
-        with seeded(0, device):
-            network(for_members(x, len(models)), network.spare_buffers())
-    except Exception:
-        return None
-    return population

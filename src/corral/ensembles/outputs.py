@@ -56,7 +56,7 @@ class Outputs:
         return float((counts * ~correct).sum() / counts.sum())
 
     def ideal(self, output: Tensor, y: Tree) -> Tensor:
-        """The prediction that would be exactly right, in the shape of one output, and NaN at gaps."""
+        """The exactly right prediction, in the shape of one output, and NaN where it is missing."""
         prediction = self.loss.prepare(output[None], y[None])
         values, present = self.loss.read(prediction, y[None])
         if not isinstance(self.loss, CrossEntropy):

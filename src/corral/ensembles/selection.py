@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from corral.core.losses import LossSpec
 from corral.core.trees import map_tensors
-from corral.ensembles.combined import Ensemble, check_models, outputs_of
+from corral.ensembles.combined import Ensemble, check_models
 from corral.ensembles.members import check_count, in_memory
 from corral.ensembles.outputs import Outputs
 from corral.errors import CorralError
 from corral.training.batches import Data
+from corral.training.outputs import outputs_of
 
 
 def select_models(
@@ -48,13 +49,13 @@ def greedy_shares(predictions: Tensor, loss: Callable[[Tensor], Tensor], rounds:
         [0.5, 0.5, 0.0]
     """
     check_count("rounds", rounds)
-    counts = torch.zeros(len(predictions), dtype=torch.float64)
+    counts = torch.zeros(len(predictions), dtype=torch.float64, device="cpu")
     mean = torch.zeros_like(predictions[0])
     for size in range(1, rounds + 1):
         averages = mean.lerp(predictions, 1 / size)
         lowest, best = loss(averages).nan_to_num(torch.inf, torch.inf).min(0)
         if lowest.isinf():
             raise CorralError("No candidate has a finite loss. Check the predictions for NaN.")
-        counts[best] += 1
+        counts[int(best)] += 1
         mean = averages[best]
     return counts / rounds

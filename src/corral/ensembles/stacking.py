@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from corral.core import per_member
 from corral.core.losses import LossSpec
-from corral.core.trees import map_tensors, tensors
-from corral.ensembles.combined import Ensemble, Sum, outputs_of
+from corral.core.trees import tensors
+from corral.ensembles.combined import Ensemble, Sum
 from corral.ensembles.members import (
-    MakeModel,
     check_count,
     in_memory,
     member_seeds,
@@ -20,7 +20,12 @@ from corral.ensembles.members import (
 )
 from corral.ensembles.outputs import Outputs
 from corral.errors import CorralError
+from corral.families.module import MakeModel
 from corral.training.batches import Data, Examples, take
+from corral.training.outputs import outputs_of
+from corral.trials.structure import arrays_of
+from corral.trials.types import NO_ROWS
+from corral.validation.splits import Split, make_splits
 
 _SOLVER_STEPS = 200
 
@@ -33,13 +38,17 @@ def stack_models(
     combiner: Literal["mean", "linear"] = "mean",
     loss: LossSpec = "cross_entropy",
     seed: int = 0,
+    groups: Any = None,
+    times: Any = None,
+    embargo: Any = None,
     **options: Any,
 ) -> Ensemble:
     """Learn how to combine models from their out-of-fold predictions, and train each on all the rows.
 
     Args:
         makers: A function for each kind of model. Its folds and its final model are one population.
-        folds: How many random folds, or each row's fold.
+        folds: How many stratified folds, or each row's fold.
+        groups, times, embargo: As for ``search``.
         combiner: A weighted ``"mean"`` of the predictions, or any ``"linear"`` function of the raw
             outputs, with a weight for each model and an offset.
         options: For ``train``, such as ``epochs``, ``lr`` and ``recipe``.
@@ -57,33 +66,42 @@ def stack_models(
             f"{makers!r} and {combiner!r}."
         )
     outputs, examples = Outputs(loss), in_memory(data)
-    everything = torch.arange(len(next(tensors(examples))))
     splitting, *seeds = member_seeds(seed, len(makers) + 1)
-    held = _held_out_rows(folds, len(everything), splitting)
-    rows = [everything[~torch.isin(everything, own)] for own in held] + [everything]
-    options, order = share_time(options, len(makers)), torch.cat(held).argsort()
-    members, out_of_fold = [], []
+    splits = _splits(examples, folds, splitting, groups=groups, times=times, embargo=embargo)
+    validated = [torch.from_numpy(split.validation) for split in splits]
+    splits.append(Split(np.arange(len(next(tensors(examples)))), NO_ROWS))
+    options, members, out_of_fold = share_time(options, len(makers)), [], []
     for make_model, own_seed in zip(makers, seeds, strict=True):
-        own_seeds = member_seeds(own_seed, len(rows))
-        *judges, member = train_members(make_model, examples, rows, own_seeds, outputs.loss, options)
-        parts = [outputs_of([judge], take(examples.x, own)) for judge, own in zip(judges, held, strict=True)]
+        own_seeds = member_seeds(own_seed, len(splits))
+        *by_fold, member = train_members(make_model, examples, splits, own_seeds, outputs.loss, options)
+        parts = [
+            outputs_of([each], take(examples.x, rows)) for each, rows in zip(by_fold, validated, strict=True)
+        ]
         members.append(member)
-        out_of_fold.append(torch.cat(parts, 1).cpu().double()[:, order])
+        out_of_fold.append(torch.cat(parts, 1).cpu().double())
     outputs_of(members, take(examples.x, slice(1)))  # refuses outputs of different shapes
     fit = _fit_mean if combiner == "mean" else _fit_linear
-    return fit(members, outputs, torch.cat(out_of_fold), map_tensors(Tensor.cpu, examples))
+    return fit(members, outputs, torch.cat(out_of_fold), take(examples, torch.cat(validated)))
 
 
-def _held_out_rows(folds: int | Tensor, rows: int, seed: int) -> list[Tensor]:
+def _splits(examples: Examples, folds: int | Tensor, seed: int, **validation: Any) -> list[Split]:
     if not isinstance(folds, Tensor):
         check_count("folds", folds, least=2)
-        folds = torch.randperm(rows, generator=torch.Generator().manual_seed(seed)) % folds
-    if folds.shape != (rows,) or len(folds.unique()) < 2:
+        splits = make_splits(arrays_of(examples).structure(None, folds, **validation), folds, seed)
+        if not len(splits[0].validation):
+            raise CorralError("Stacking needs rows to hold out, but the data has only one. Add data.")
+        return splits
+    if any(each is not None for each in validation.values()):
         raise CorralError(
-            f"folds must put the {rows} rows in two or more folds, but it has shape {list(folds.shape)} "
-            f"and {len(folds.unique())} distinct value(s)."
+            "Rows are held out by folds=, or by groups or times, but both were given. Leave one out."
         )
-    return [(folds.cpu() == fold).nonzero().flatten() for fold in folds.cpu().unique()]
+    rows, given = len(next(tensors(examples))), folds.cpu().numpy()
+    if given.shape != (rows,) or len(np.unique(given)) < 2:
+        raise CorralError(
+            f"folds must put the {rows} rows in two or more folds, but it has shape {list(given.shape)} "
+            f"and {len(np.unique(given))} distinct value(s)."
+        )
+    return [Split(np.flatnonzero(given != fold), np.flatnonzero(given == fold)) for fold in np.unique(given)]
 
 
 def _fit_mean(members: list[nn.Module], outputs: Outputs, raw: Tensor, examples: Examples) -> Ensemble:

@@ -1,7 +1,5 @@
 """What all of Corral's estimators share: parameters, saving and loading."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from numbers import Integral, Real
 from typing import Any, get_args
@@ -16,7 +14,7 @@ from torch import Tensor
 from corral.core import Recipe, Regularizer
 from corral.errors import CorralError
 from corral.estimators.saving import PathLike, Saved, damaged, read_folder, write_folder
-from corral.tuning.tables.portfolio import Effort
+from corral.training.budget import Effort
 
 
 class CorralEstimator(BaseEstimator):
@@ -25,11 +23,11 @@ class CorralEstimator(BaseEstimator):
     Args:
         effort: ``"fast"``, ``"default"`` or ``"high"``: how many networks to train, and how long.
         time_limit: Seconds that ``fit`` may take. Training is shortened to fit.
-        recipe: A ``Recipe`` to use in place of searching for one.
+        recipe: A ``Recipe`` to use in place of the built-in ones.
         random_state: A seed. ``None`` draws a new one, without touching any global generator.
         device: Where to train; ``"auto"`` uses CUDA if there is one.
         n_jobs: How many cores to train on; by default as many as torch uses. It never changes the result.
-        verbose: Show a progress bar.
+        verbose: Show a progress bar, if standard error is a terminal.
 
     Attributes:
         metadata_: Any JSON values of the caller's. They are saved and loaded with the model.
@@ -86,19 +84,6 @@ class CorralEstimator(BaseEstimator):
             raise CorralError(
                 f"n_jobs must be a count of cores, -1 for all, or None, but got {self.n_jobs!r}."
             )
-
-    @contextmanager
-    def _progress_bar(self, total: float) -> Iterator[Callable[..., None]]:
-        """Yields a function that moves the bar on, by 1 unless told otherwise."""
-        if not self.verbose:
-            yield lambda amount=1: None
-            return
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True) as progress:
-            task = progress.add_task("Training", total=total)
-            yield lambda amount=1: progress.advance(task, amount)
 
 
 def seed_from(random_state: int | np.random.RandomState | None) -> int:

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from corral.core import LinearSchedule, Recipe
 from corral.core.randomness import seeded
-from corral.ensembles.combined import outputs_of
 from corral.errors import CorralError
 from corral.estimators.arrays import check_not_negative, check_whole, read_labels, read_rows
 from corral.estimators.base import seed_from
 from corral.regularizers import InputNoise, JacobianPenalty, TangentProp, WeightDecay, encoder_tangents, share
 from corral.training import flat_then_linear, train
 from corral.training.hardware import choose_device
+from corral.training.outputs import outputs_of
 
 _LENGTH = 8.0  # of a typical input, so that the strengths mean the same in any units
 _NOISE_LENGTH = 4.0  # denoising teaches the encoder which directions lead off the manifold

@@ -19,7 +19,7 @@ from corral.errors import CorralError
 from corral.estimators.images import CorralImageClassifier
 from corral.estimators.table_notes import InputCheck, warn
 from corral.estimators.tables import CorralTableModel
-from corral.tuning.tables.tasks import Amounts, Classes, Task
+from corral.models.heads import Classification, Regression, Task
 
 IMAGE_COLUMN = "image"
 
@@ -41,7 +41,7 @@ class StreamingScore:
         """``targets`` are labels or numbers, and may be missing."""
         present = ~pd.isna(targets)
         predictions, targets = predictions[present], targets[present]
-        if isinstance(self.task, Amounts):
+        if isinstance(self.task, Regression):
             standardised = (targets - self.task.centre) / self.task.spread
             self._sum += standardised.sum()
             self._squares += standardised @ standardised
@@ -60,7 +60,7 @@ class StreamingScore:
     @property
     def skill(self) -> float:
         """Accuracy or R²."""
-        if not isinstance(self.task, Amounts):
+        if not isinstance(self.task, Regression):
             return self._hits / self.rows
         variation = self._squares - self._sum**2 / self.rows
         return 1 - self._loss / variation if variation > 1e-12 else float(self._loss == 0)
@@ -122,7 +122,7 @@ def predict_table(
             check.add(features := schema.apply(batch.frame, batch.spellings))
             predictions = dict(zip(model.names, estimator.predict_features(features), strict=True))
             outputs = [_output_columns(name, classes[name], values) for name, values in predictions.items()]
-            write(_side_by_side(pd.DataFrame({ROW_COLUMN: batch.frame.index}), batch.kept, *outputs))
+            write(_side_by_side(batch.kept, *outputs, pd.DataFrame({ROW_COLUMN: batch.frame.index})))
             n_rows += len(features)
             for name in list(scores):
                 cells, task = batch.targets[name], "classification" if labels[name] else "regression"
@@ -146,7 +146,7 @@ def predict_images(estimator: CorralImageClassifier, path: PathLike, out: PathLi
     with writing_predictions(out, inputs=[path], keep=[IMAGE_COLUMN]) as write:
         outputs = _output_columns(name, estimator.classes_, probabilities)
         write(_side_by_side(pd.DataFrame({IMAGE_COLUMN: images.names}), outputs))
-    score = StreamingScore(Classes((1 / len(labels),) * len(labels)), labels)
+    score = StreamingScore(Classification((1 / len(labels),) * len(labels)), labels)
     if images.labels is not None:
         score.add(probabilities, np.array(_label_texts(images.labels), object))
     scores = {name: score} if score.rows else {}  # otherwise the folders are not named for classes

@@ -1,7 +1,10 @@
-"""A fitted table model, and its form in a saved folder."""
+"""A fitted table model, and its form in a saved folder.
+
+The keys are written out here, so that renaming a field in the code cannot change the format.
+"""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -12,10 +15,25 @@ from corral.core import Recipe
 from corral.data.encoding import Encoder
 from corral.data.schema import Schema
 from corral.estimators.labels import classes_from_json, classes_to_json
+from corral.estimators.score_format import score_from_json, score_to_json
+from corral.models.heads import Classification, Regression, Task
+from corral.models.predictors import Origin, TablePredictor, WeightedNetworks, network_from
 from corral.models.tabular import Architecture
-from corral.tuning.tables.ensemble import TableEnsemble, Team, network_from
-from corral.tuning.tables.pooling import Score
-from corral.tuning.tables.tasks import Amounts, Classes, Task
+from corral.validation.estimates import Score
+
+# In the order of each class's fields.
+_ENCODER_KEYS = ("order", "centre", "scale", "edges", "ranks", "gappy", "flagged", "embedded")
+_ARCHITECTURE_KEYS = (
+    "width",
+    "depth",
+    "step_functions",
+    "level_size",
+    "ranked",
+    "quantiles",
+    "waves",
+    "frequency",
+)
+_REGRESSION_KEYS = ("centre", "spread", "low", "high")
 
 
 @dataclass(frozen=True)
@@ -24,18 +42,19 @@ class TableModel:
 
     schema: Schema
     encoder: Encoder
-    ensemble: TableEnsemble
+    ensemble: TablePredictor
     names: Sequence[str]
     classes: Sequence[np.ndarray | None]
     scores: Sequence[Score | None]
 
     @property
     def recipes(self) -> list[tuple[Recipe, float]]:
-        shares: dict[str, tuple[Recipe, float]] = {}
-        for team in self.ensemble.teams:
-            _, so_far = shares.get(repr(team.recipe), (None, 0.0))
-            shares[repr(team.recipe)] = team.recipe, so_far + float(team.shares.sum(1).mean())
-        return sorted(shares.values(), key=lambda pair: -pair[1])
+        """The recipes in the ensemble with their weights, largest first."""
+        weights: dict[Recipe, float] = {}
+        for population in self.ensemble.populations:
+            recipe = population.origin.recipe
+            weights[recipe] = weights.get(recipe, 0.0) + float(population.ensemble_weights.sum(1).mean())
+        return sorted(weights.items(), key=lambda pair: -pair[1])
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         ensemble = self.ensemble
@@ -43,55 +62,77 @@ class TableModel:
             {
                 "name": name,
                 "classes": None if classes is None else classes_to_json(classes),
-                "task": asdict(task),
-                "sharpness": sharpness,
-                "score": score and asdict(score),
+                "task": _task_to_json(task),
+                "sharpness": inverse_temperature,
+                "score": score and score_to_json(score),
             }
-            for name, classes, task, sharpness, score in zip(
-                self.names, self.classes, ensemble.tasks, ensemble.sharpness, self.scores, strict=True
+            for name, classes, task, inverse_temperature, score in zip(
+                self.names,
+                self.classes,
+                ensemble.tasks,
+                ensemble.inverse_temperatures,
+                self.scores,
+                strict=True,
             )
         ]
-        tensors = {f"encoder.{name}": torch.tensor(values) for name, values in asdict(self.encoder).items()}
-        teams = []
-        for index, team in enumerate(ensemble.teams):
-            shape = asdict(team.network.architecture)
-            teams.append(
+        tensors = {
+            f"encoder.{key}": torch.tensor(each, device="cpu")
+            for key, each in _by_key(_ENCODER_KEYS, self.encoder).items()
+        }
+        populations = []
+        for index, population in enumerate(ensemble.populations):
+            origin = population.origin
+            populations.append(
                 {
-                    "recipe": team.recipe.to_json(),
-                    "architecture": shape,
-                    "stops": team.stops,
-                    "steps": team.steps,
+                    "recipe": origin.recipe.to_json(),
+                    "architecture": _by_key(_ARCHITECTURE_KEYS, population.network.architecture),
+                    "stops": origin.stops,
+                    "steps": origin.steps,
+                    "hyperparameters": origin.hyperparameters,
                 }
             )
-            tensors[f"team{index}.shares"] = team.shares
-            tensors |= team.network.state_dict(prefix=f"team{index}.network.")
-        return {"schema": self.schema.to_json(), "targets": targets, "teams": teams}, tensors
+            tensors[f"team{index}.shares"] = population.ensemble_weights
+            tensors |= population.network.state_dict(prefix=f"team{index}.network.")
+        return {"schema": self.schema.to_json(), "targets": targets, "teams": populations}, tensors
 
     @classmethod
     def restore(cls, settings: dict[str, Any], tensors: dict[str, Tensor]) -> "TableModel":
-        encoder = Encoder(*(tensors[f"encoder.{field.name}"].numpy() for field in fields(Encoder)))
+        encoder = Encoder(*(tensors[f"encoder.{key}"].numpy() for key in _ENCODER_KEYS))
         targets = settings["targets"]
-        tasks = [_task(target) for target in targets]
-        teams = []
-        for index, team in enumerate(settings["teams"]):
+        tasks = [_task_from_json(target) for target in targets]
+        populations = []
+        for index, saved in enumerate(settings["teams"]):
             prefix = f"team{index}.network."
             state = {
                 name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)
             }
-            network = network_from(tasks, encoder.layout, Architecture(**team["architecture"]), state)
-            recipe, shares = Recipe.from_json(team["recipe"]), tensors[f"team{index}.shares"]
-            teams.append(Team(recipe, network, shares, tuple(team["stops"]), team["steps"]))
+            shape = saved["architecture"]
+            architecture = Architecture(*(shape[key] for key in _ARCHITECTURE_KEYS if key in shape))
+            network = network_from(tasks, encoder.layout, architecture, state)
+            recipe, hyperparameters = Recipe.from_json(saved["recipe"]), saved.get("hyperparameters", {})
+            origin = Origin(recipe, saved["steps"], tuple(saved["stops"]), hyperparameters)
+            populations.append(WeightedNetworks(network, tensors[f"team{index}.shares"], origin))
         return cls(
             Schema.from_json(settings["schema"]),
             encoder,
-            TableEnsemble(tasks, teams, [target["sharpness"] for target in targets]),
+            TablePredictor(tasks, populations, [target["sharpness"] for target in targets]),
             [target["name"] for target in targets],
             [target["classes"] and classes_from_json(target["classes"]) for target in targets],
-            [target["score"] and Score.from_json(target["score"]) for target in targets],
+            [target["score"] and score_from_json(target["score"]) for target in targets],
         )
 
 
-def _task(target: dict[str, Any]) -> Task:
+def _by_key(keys: Sequence[str], record: Any) -> dict[str, Any]:
+    return dict(zip(keys, (getattr(record, each.name) for each in fields(record)), strict=True))
+
+
+def _task_to_json(task: Task) -> dict[str, Any]:
     return (
-        Amounts(**target["task"]) if target["classes"] is None else Classes(tuple(target["task"]["shares"]))
+        {"shares": task.frequencies} if isinstance(task, Classification) else _by_key(_REGRESSION_KEYS, task)
     )
+
+
+def _task_from_json(target: dict[str, Any]) -> Task:
+    if target["classes"] is None:
+        return Regression(*(target["task"][key] for key in _REGRESSION_KEYS))
+    return Classification(tuple(target["task"]["shares"]))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,25 +11,26 @@ from sklearn.utils.validation import check_is_fitted
 from corral.core import Recipe
 from corral.data.encoding import Encoder
 from corral.data.schema import Schema
-from corral.data.splits import group_codes
 from corral.estimators.base import seed_from
-from corral.estimators.preparation import prepare, rows_like
+from corral.estimators.preparation import rows_like
+from corral.estimators.table_format import TableModel
+from corral.estimators.table_training import splits_of, structure_of, table_family
+from corral.families.table import config_of
+from corral.families.table_presets import configs_for, portfolio_for
+from corral.models.predictors import build_network
+from corral.report import findings
 from corral.report.contents import Report
+from corral.report.feature_selection import sparse_inputs
+from corral.report.tables import FOLDS, TableReader, table_ablation
 from corral.training.hardware import choose_device
 from corral.training.parallel import count_workers
-from corral.tuning import ablation, findings
-from corral.tuning.tables.arms import FOLDS, Bench, member_splits
-from corral.tuning.tables.candidates import Candidate
-from corral.tuning.tables.ensemble import Team, build_network
-from corral.tuning.tables.portfolio import candidates_for, plan_for
-from corral.tuning.tables.sparse_inputs import sparse_inputs
-from corral.tuning.tables.tasks import Classes
+from corral.trials.types import TrialConfig
 
 if TYPE_CHECKING:
-    from corral.estimators.table_format import TableModel
     from corral.estimators.tables import CorralTableModel
 
 _WORK = 1.15  # times the fit's; the rest of the allowance goes to scoring, L1 and drawing
+_RANK_ROWS = 4000
 
 
 def table_report(
@@ -41,86 +41,80 @@ def table_report(
     *,
     groups: Any = None,
     times: Any = None,
+    embargo: Any = None,
 ) -> Report:
     """Measure what each part of the estimator's leading recipe bought, on the rows that ``fit`` had."""
     check_is_fitted(estimator)
     model, device, seed = estimator.model_, choose_device(estimator.device), seed_from(estimator.random_state)
     rows = rows_like(model.schema, model.names, model.classes, X, y, sample_weight)
     rows = rows._replace(answers=rows.answers._replace(groups=groups, times=times)).usable()
-    encoder, problem = prepare(rows, None, model.schema.cardinalities, FOLDS, seed, device)
-    title = f"{len(rows.features):,} rows of {len(model.schema.used_columns):,} columns"
-    nothing = Report(
-        title, [], "", notes=["No target varies, no input varies, or too few rows can be held out."]
+    family, count = table_family(model.encoder, model.ensemble.tasks, rows, device), len(rows.features)
+    structure = structure_of(rows, FOLDS, embargo)
+    splits = splits_of(structure, FOLDS, FOLDS, seed)
+    title, notes = (
+        f"{count:,} rows of {len(model.schema.used_columns):,} columns",
+        getattr(estimator, "notes_", []),
     )
-    plan = plan_for(estimator.effort, len(rows.features), device)
+    nothing = Report(
+        title, [], "", notes=[*notes, "No target varies, no input varies, or too few rows can be held out."]
+    )
+    portfolio = portfolio_for(
+        estimator.effort, count, sum(len(task.constant_output()) for task in family.tasks), device
+    )
     given = None if estimator.recipe is None else Recipe(estimator.recipe)
-    if not (candidates := candidates_for(problem, plan, given)):
+    configs = configs_for(family, portfolio, len(splits[-1].train), given)
+    if not configs or not len(splits[0].validation):
         return nothing
-    leader, pace = _leader(candidates, model.ensemble.teams)
-    recipe = leader.recipe
-    allowed = _WORK * pace * plan.members * sum(each.cost(problem) for each in candidates)
-    arms = len(ablation.ablations(recipe)) + ablation.SWEPT_PARTS + ablation.RUNS_ON_HALVES / 2
-    affordable = allowed / leader.cost(problem) / arms
-    splits = member_splits(problem.splits, min(max(int(affordable), 2), FOLDS - 1))
-    whole = len(splits[0].train), leader.steps
-    kept, steps = ablation.shorten(*whole, affordable / len(splits))
-    if kept < whole[0]:
-        order = np.random.default_rng(seed).permutation(len(rows.features))
-        splits = [each._replace(train=order[np.isin(order, each.train)][:kept]) for each in splits]
-    units = np.arange(len(rows.features)) if groups is None else group_codes(rows.answers.groups)
+    config, completed = _leading_config(model, configs)
+    allowed = _WORK * completed * portfolio.members * sum(map(family.cost, configs))
     workers = count_workers(estimator.n_jobs, device)
-    bench = Bench(replace(problem, splits=splits), replace(leader, steps=steps), units, seed, workers)
-    if not bench.targets:
+    whole, ablation = table_ablation(
+        family, config, splits, structure.independent_units, allowed, seed, workers
+    )
+    if not ablation.readers:
         return nothing
     with torch.inference_mode(False):
-        by_target = ablation.run_ablation(recipe, bench.train, partial(findings.mattered, recipe))
-        halves, (penalty, sizes) = bench.train_on_halves(recipe), sparse_inputs(bench)
-    network = build_network(problem.tasks, problem.layout, leader.architecture, [0])
-    numbers, weights = problem.inputs.numbers.shape[1], sum(each.numel() for each in network.parameters())
-    sample = rows.features.numbers[:: max(len(units) // max(4000, 2 * numbers), 1)]
+        by_target = zip(ablation.readers, ablation.run(), ablation.run_on_halves(), strict=True)
+        penalty, sizes = sparse_inputs(ablation)
+    network = build_network(family.tasks, family.layout, config.settings.architecture, [0])
+    weights = sum(each.numel() for each in network.parameters())
+    sample = rows.features.numbers[:: max(count // max(_RANK_ROWS, 2 * family.layout.numbers), 1)]
     return Report(
         title,
         [
-            findings.find(recipe, own, halves.get(index), _target(model, bench, index))
-            for index, own in zip(bench.targets, by_target, strict=True)
-            if model.scores[index] is not None
+            findings.find(config.recipe, arms, halves, _target(model, reader, ablation.validation))
+            for reader, arms, halves in by_target
+            if isinstance(reader, TableReader) and model.scores[reader.index] is not None
         ],
-        f"recipe = {recipe!r}\ncorral.{type(estimator).__name__}(recipe=recipe).fit(X, y)",
-        findings.constraints(recipe, len(units), weights, torch.tensor(sample)),
-        findings.selection(penalty, _input_names(model.schema, encoder), sizes),
+        f"{findings.as_code(config.recipe)}\ncorral.{type(estimator).__name__}(recipe=recipe).fit(X, y)",
+        findings.constraints(config.recipe, count, weights, torch.tensor(sample, device="cpu")),
+        findings.selection(penalty, _input_names(model.schema, model.encoder), sizes),
         [
-            "The estimate at the top is for the whole pool of networks. Each held-out row was scored by a "
-            "pool that was chosen without it. The rest of the page examines the pool's leading recipe.",
-            ablation.method_note(len(splits), whole, (kept, steps), len(bench.held)),
+            *notes,
+            "The estimate at the top is for the whole ensemble. Each validation row was scored by an "
+            "ensemble that was chosen without it. The rest of the page examines its leading recipe.",
+            ablation.describe(whole),
             "The features come from a separate, smaller network, under the strongest L1 penalty that cost it "
             "nothing measurable. The model itself may use any column.",
         ],
     )
 
 
-def _leader(candidates: Sequence[Candidate], teams: Sequence[Team]) -> tuple[Candidate, float]:
-    """The candidate with the largest share of the pool, and the share of its steps that the fit took."""
-    if not teams:
-        return candidates[0], 1.0
-    team = max(teams, key=lambda each: float(each.shares.sum()))
-
-    def likeness(candidate: Candidate) -> tuple[bool, int]:
-        shared = set(map(repr, candidate.recipe)) & set(map(repr, team.recipe))
-        return candidate.architecture == team.network.architecture, len(shared)
-
-    candidate = max(candidates, key=likeness)
-    return replace(candidate, recipe=team.recipe, steps=team.steps), team.steps / candidate.steps
+def _leading_config(model: TableModel, configs: Sequence[TrialConfig]) -> tuple[TrialConfig, float]:
+    """The one with the largest ensemble weight, and the share of its planned steps that the fit took."""
+    if not model.ensemble.populations:
+        return configs[0], 1.0
+    population = max(model.ensemble.populations, key=lambda each: float(each.ensemble_weights.sum()))
+    planned = config_of(population, configs[0])
+    return replace(planned, steps=population.origin.steps), population.origin.steps / planned.steps
 
 
-def _target(model: "TableModel", bench: Bench, index: int) -> findings.Target:
-    task, values = bench.problem.tasks[index], bench.problem.values[index][bench.held]
-    known = findings.from_score(model.scores[index])
-    target = findings.Target(model.names[index], in_units=task.from_mean_loss, **known)
-    if isinstance(task, Classes):
-        return replace(target, labels=values, class_names=model.classes[index])
-    return replace(
-        target, values=values, to_amounts=lambda opinions: task.predict(torch.from_numpy(opinions))
-    )
+def _target(model: TableModel, reader: TableReader, rows: np.ndarray) -> findings.Target:
+    known = findings.from_score(model.scores[reader.index])
+    target = findings.Target(model.names[reader.index], in_units=reader.task.from_mean_loss, **known)
+    if reader.has_classes:
+        return replace(target, labels=reader.truth(rows), class_names=model.classes[reader.index])
+    return replace(target, values=reader.truth(rows), to_amounts=reader.to_amounts)
 
 
 def _input_names(schema: Schema, encoder: Encoder) -> list[str]:

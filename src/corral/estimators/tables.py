@@ -29,12 +29,10 @@ from corral.estimators.preparation import Answers, Rows, affordable_rows, rows_l
 from corral.estimators.saving import PathLike
 from corral.estimators.table_format import TableModel
 from corral.estimators.table_notes import InputCheck, describe_table, name_warnings, training_warnings, warn
-from corral.estimators.table_report import table_report
-from corral.estimators.table_training import train_table
 from corral.report.contents import Report
 from corral.report.page import check_destination
 from corral.training.budget import Budget
-from corral.tuning.tables.pooling import Score
+from corral.validation.estimates import Score
 
 
 class CorralTableModel(CorralEstimator):
@@ -63,6 +61,7 @@ class CorralTableModel(CorralEstimator):
         *,
         groups: Any = None,
         times: Any = None,
+        embargo: Any = None,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
@@ -73,6 +72,7 @@ class CorralTableModel(CorralEstimator):
         decimal: str | None = None,
         schema: Schema | None = None,
         notes: Sequence[str] = (),
+        checkpoint: PathLike | None = None,
     ) -> Self:
         """Fit the model. After Ctrl-C, it holds the best model so far as the interrupt goes on.
 
@@ -82,6 +82,7 @@ class CorralTableModel(CorralEstimator):
                 Rows with no target at all are learned from as far as validation shows that they help.
             groups: Rows of one group are held out together.
             times: Each row's time, to validate on later rows than those trained on.
+            embargo: How much time before each validation block is not trained on.
             X_val: With ``y_val``, rows to select and score on in place of folds. They are never trained on.
             categorical: Columns to read as categories, by name, or by position in an array.
             numeric: Columns to read as numbers, whatever they look like.
@@ -90,10 +91,13 @@ class CorralTableModel(CorralEstimator):
             decimal: ``"."`` or ``","``, to read 1,234, if the table's other numbers do not show it.
             schema: How to read the columns, in place of the five arguments above.
             notes: Sentences of the caller's, such as how a file was read, to keep in ``notes_``.
+            checkpoint: A file of finished trials, from which a fit with the same seed resumes after a kill.
 
         Warns:
             CorralWarning: For anything about the data that may make the model or its score wrong.
         """
+        from corral.estimators.table_training import train_table  # predicting needs none of that
+
         self._check_parameters()
         budget, frame = Budget(self.time_limit), as_frame(X)
         spelling = Spelling(marker_texts(na_values), decimal)
@@ -125,7 +129,9 @@ class CorralTableModel(CorralEstimator):
         warn([*check.misread(), *doubts])
         reading = [*check.misread(quote=False), *doubts, *notes, *describe_table(schema, written)]
         with budget.interruptible():
-            self.model_, found = train_table(self, schema, rows, valid, budget)
+            self.model_, found = train_table(
+                self, schema, rows, valid, budget, embargo=embargo, checkpoint=checkpoint
+            )
             self._flat_target = np.asarray(y).ndim == 1
             self.n_unlabelled_, self.training_notes_ = unlabelled, [*sampling, *found.notes]
             self.notes_ = [*self.training_notes_, *found.warnings, *reading]
@@ -150,11 +156,14 @@ class CorralTableModel(CorralEstimator):
         *,
         groups: Any = None,
         times: Any = None,
+        embargo: Any = None,
     ) -> Report:
         """Measure what each regularizer bought, on the rows of the fit. Write the page, given a path."""
+        from corral.estimators.table_report import table_report
+
         if path is not None:
             check_destination(path)
-        report = table_report(self, X, y, sample_weight, groups=groups, times=times)
+        report = table_report(self, X, y, sample_weight, groups=groups, times=times, embargo=embargo)
         if path is not None:
             report.save(path)
         return report

@@ -4,17 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from corral.models.winograd import Convolution, Halving, Normalisation, mean_over_positions
+from corral.models.winograd import Convolution, MaxPool, Normalisation, mean_over_positions
 
-DESIGN = 2
-"""The form of new networks. Those of design 1, which saved models hold, stride more and pool by maximum."""
-
-# By design, each convolution's filters at a breadth of 1, and whether its map is then halved.
-_LAYERS = {
-    1: ((64, True), (64, False), (96, True), (96, False)),
-    2: ((32, True), (64, False), (64, True), (96, False), (96, False)),
-}
-_HEAD_GAINS = {1: 0.5, 2: 1.5}
+# Each convolution's filters at a width factor of 1, and whether its map is then halved.
+_LAYERS = ((32, True), (64, False), (64, True), (96, False), (96, False))
+_HEAD_GAIN = 1.5
 _DIRECTIONS = 16
 _WHITENING_FLOOR = 5e-3
 _LARGEST_MAP = 40
@@ -28,18 +22,17 @@ class ImageNetwork(nn.Module):
 
     Args:
         patches: The whitening filters, from ``whitening_filters``.
-        breadth: A factor on the number of filters.
+        width_factor: A factor on the number of filters.
     """
 
     patches: Tensor
 
-    def __init__(self, patches: Tensor, classes: int, breadth: float = 1.0, design: int = DESIGN) -> None:
+    def __init__(self, patches: Tensor, classes: int, width_factor: float = 1.0) -> None:
         super().__init__()
-        self.design = design
         self.register_buffer("patches", patches.clone())
         self.stages, inputs = nn.Sequential(), len(patches)
-        for usual, halved in _LAYERS[design]:
-            filters = 16 * max(round(usual * breadth / 16), 1)
+        for usual, halved in _LAYERS:
+            filters = 16 * max(round(usual * width_factor / 16), 1)
             self.stages.extend(_unit(inputs, filters, halved))
             inputs = filters
         self.head = nn.Linear(inputs, classes)
@@ -49,11 +42,15 @@ class ImageNetwork(nn.Module):
         images = images.to(self.patches.dtype).contiguous(memory_format=torch.channels_last)
         whitened = F.conv2d(images, self.patches, None, size // 2, max(size // 4, 1))
         whitened = whitened.contiguous(memory_format=torch.channels_last)
-        if self.design > 1 and max(whitened.shape[2:]) > _LARGEST_MAP:
+        if max(whitened.shape[2:]) > _LARGEST_MAP:
             whitened = F.max_pool2d(whitened, 2, ceil_mode=True)
         hidden = self.stages(F.silu(whitened))
-        pooled = mean_over_positions(hidden) if self.design > 1 else hidden.amax((2, 3))
-        return self.head(pooled * _HEAD_GAINS[self.design])
+        return self.head(mean_over_positions(hidden) * _HEAD_GAIN)
+
+
+def to_channels_last(model: nn.Module) -> nn.Module:
+    """The layout in which convolutions and pooling are fastest."""
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def whitening_filters(images: Tensor) -> Tensor:
@@ -73,4 +70,4 @@ def _unit(inputs: int, outputs: int, halved: bool) -> list[nn.Module]:
     nn.init.dirac_(convolution.weight.detach()[:inputs])
     norm = Normalisation(outputs, momentum=0.3)
     norm.weight.requires_grad_(False)
-    return [convolution, *[Halving()] * halved, norm, nn.SiLU()]
+    return [convolution, MaxPool(), norm, nn.SiLU()] if halved else [convolution, norm, nn.SiLU()]

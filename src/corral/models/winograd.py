@@ -30,7 +30,7 @@ class Convolution(nn.Conv2d):
         return _swapped(_convolve(_swapped(maps), self.weight))
 
 
-class Halving(nn.MaxPool2d):
+class MaxPool(nn.MaxPool2d):
     """The largest of each 2 × 2 positions. An odd edge is kept."""
 
     def __init__(self) -> None:

@@ -5,19 +5,12 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from corral.data.atomic import PathLike
+from corral.validation.estimates import Interval
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Fit = Literal["overfits", "underfits", "neither"]
-
-
-class Interval(NamedTuple):
-    """A value with two standard errors down and up."""
-
-    value: float
-    low: float
-    high: float
 
 
 class Skill(NamedTuple):
@@ -30,7 +23,7 @@ class Skill(NamedTuple):
 
 @dataclass(frozen=True)
 class Effect:
-    """How far the held-out loss rises when ``part`` is switched off."""
+    """How far the validation loss rises when ``part`` is switched off."""
 
     part: str
     gain: Interval
@@ -42,7 +35,7 @@ class Effect:
 
 @dataclass(frozen=True)
 class Curve:
-    """A network's losses as it trains, and the step at which its held-out loss was best."""
+    """A network's losses as it trains, and the step at which its validation loss was best."""
 
     steps: Sequence[int]
     training: Sequence[float]

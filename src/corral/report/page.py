@@ -6,7 +6,8 @@ from importlib.resources import files
 from corral.data.atomic import PathLike, replacing_file
 from corral.data.ownership import check_replaceable
 from corral.report import wording
-from corral.report.contents import Findings, Interval, Report
+from corral.report.contents import Findings, Report
+from corral.validation.estimates import Interval
 
 _MARK = b'<meta name="generator" content="Corral report">'
 _TARGETS_WITH_PLOTS = 3

@@ -69,10 +69,6 @@ class Source:
             self.rows = lengths[0]
         self.data = data
 
-    @property
-    def held(self) -> Examples | None:
-        return self.tensors
-
     def steps_per_epoch(self) -> int:
         if self.tensors is not None:
             return math.ceil(self.rows / self.batch_size)
@@ -196,5 +192,5 @@ def shuffled_rows(
             orders = [torch.randperm(len(own), generator=generator, device="cpu") for _ in range(epochs)]
             queues[k] = torch.cat([queues[k], *(own[order] for order in orders)])
         picks = torch.stack([queue[:chunk] for queue in queues])
-        yield from picks.to(device).split(batch_size, dim=1)
+        yield from picks.to(device, non_blocking=device.type != "mps").split(batch_size, dim=1)
         queues = [queue[chunk:] for queue in queues]

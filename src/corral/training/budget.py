@@ -5,9 +5,11 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 from corral.training.cluster import remote_backend
+
+Effort = Literal["fast", "default", "high"]
 
 
 class Budget:
@@ -17,13 +19,13 @@ class Budget:
         self.deadline = None if seconds is None else time.monotonic() + seconds
         self.interrupted = False
 
-    def share(self, fraction: float) -> float | None:
+    def seconds_left(self, fraction: float = 1.0) -> float | None:
         """That fraction of the seconds left, or ``None`` without a limit."""
         return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.0) * fraction
 
     @property
     def spent(self) -> bool:
-        return self.interrupted or self.share(1) == 0
+        return self.interrupted or self.seconds_left() == 0
 
     def __getstate__(self) -> dict[str, Any]:
         """Machines share only the wall clock."""

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from corral import regularizers as parts
@@ -12,26 +11,26 @@ from corral.core import Recipe, Regularizer
 from corral.core.randomness import seeded
 from corral.core.trees import features, tensors
 from corral.errors import CorralError
+from corral.families.module import ModuleFamily
+from corral.families.profile import has_classes
 from corral.training.batches import Examples
-from corral.tuning.lab import Job, Lab, concatenated
-from corral.tuning.material import Fold
+from corral.trials.dataset import sample_inputs
+from corral.trials.types import NO_ROWS, Trial, TrialConfig
 from corral.tuning.space import Range, Space
 from corral.tuning.symmetries import Neighbours
-from corral.tuning.traits import has_classes
-
-_SAMPLE_ROWS, _SAMPLE_CELLS, _SAMPLE_SIDE = 1500, 30_000_000, 48
+from corral.validation.splits import Split
 
 
-def propose(lab: Lab) -> Space:
+def propose(family: ModuleFamily) -> Space:
     """Every range that applies, less those that fail a step on this model, loss and optimizer."""
-    with seeded(0, lab.material.device):
-        model, batch = lab.build(0), lab.example()
+    with seeded(0, family.device):
+        model, batch = family.build(0), family.example
         notes: list[str] = []
         floats = [values for values in features(batch.x) if values.is_floating_point()]
         images = bool(floats) and floats[0].ndim == 4
         recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
         # Smoothing pays where labels are all but certain. Gates need large weights, which decay denies.
-        smoothing = 0.1 if images and lab.traits.logit_layer else 0.03
+        smoothing = 0.1 if images and family.profile.logit_layer else 0.03
         ranges = [
             Range(parts.WeightDecay(0.03 if recurrent else 0.1), 0.01, 3.0),
             Range(parts.Dropout(0.25), 0.05, 0.6),
@@ -40,40 +39,30 @@ def propose(lab: Lab) -> Space:
             *_for_sequences(model),
         ]
         if images:
-            for_images, notes = _for_images(lab, batch)
+            for_images, notes = _for_images(family, batch)
             ranges += for_images
         elif floats:
             ranges += _for_vectors(model, floats[0])
-        if lab.unlabelled is not None:
-            ranges += _for_unlabelled(floats, has_classes(lab.loss))
-        if not _takes_step(lab, *(each.part for each in ranges)):
-            ranges = [each for each in ranges if _takes_step(lab, each.part)]
+        if family.unlabelled is not None:
+            ranges += _for_unlabelled(floats, has_classes(family.loss))
+        if not takes_step(family, *(each.part for each in ranges)):
+            ranges = [each for each in ranges if takes_step(family, each.part)]
     return Space(*ranges, notes=notes)
 
 
-def _takes_step(lab: Lab, *regularizers: Regularizer) -> bool:
-    job = Job(Recipe(*regularizers), 1e-3, Fold(lab.material.spread(lab.batch_size)), seed=0)
+def takes_step(family: ModuleFamily, *regularizers: Regularizer) -> bool:
+    """Whether the family can train under these parts, or one of them is refused."""
+    config = TrialConfig(Recipe(*regularizers), 1e-3, 1, family.setup.batch_size)
+    trial = Trial(config, Split(family.data.sample(config.batch_size), NO_ROWS), seed=0)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            lab.start([job], steps=1).advance()
+            loop = family.start([trial])
+            loop.advance()
+            loop.objective.remove()
     except CorralError:
         return False
     return True
-
-
-def sample_inputs(lab: Lab) -> tuple[Tensor, Tensor] | None:
-    """The first input and the first target of many rows, images scaled down; ``None`` if shapes vary."""
-    size = next(tensors(lab.example().x))[0].numel()
-    rows = lab.material.spread(min(max(_SAMPLE_CELLS // size, 200), _SAMPLE_ROWS))
-    pairs = []
-    for some in rows.split(4 * lab.batch_size):
-        for batch in lab.material.batches(some, lab.batch_size):
-            x = next(tensors(batch.x))
-            if x.ndim == 4 and x.is_floating_point() and max(x.shape[2:]) > _SAMPLE_SIDE:
-                x = F.adaptive_avg_pool2d(x.float(), _SAMPLE_SIDE)
-            pairs.append((x, next(tensors(batch.y))))
-    return concatenated(pairs) if len({(x.shape[1:], y.shape[1:]) for x, y in pairs}) == 1 else None
 
 
 def _for_sequences(model: nn.Module) -> Iterator[Range]:
@@ -97,18 +86,19 @@ def _for_vectors(model: nn.Module, x: Tensor) -> Iterator[Range]:
             yield Range(parts.GroupLasso(0.005, on=first, over="inputs"), 0.0003, 0.05, usual=False)
 
 
-def _for_images(lab: Lab, batch: Examples) -> tuple[list[Range], list[str]]:
+def _for_images(family: ModuleFamily, batch: Examples) -> tuple[list[Range], list[str]]:
     size = next(values for values in features(batch.x) if values.ndim == 4).shape[2:]
     ranges, notes, warps = [], [], False
     if any(target.ndim > 2 and target.shape[-2:] == size for target in tensors(batch.y)):
         ranges.append(Range(parts.Mirror(0.5), 0.5, 0.5))
         notes.append("The targets lie on the pixels, so they are mirrored and moved with their images.")
-    elif (sample := sample_inputs(lab)) is not None and sample[0].ndim == 4:
+    elif (sample := sample_inputs(family.data, family.setup.batch_size)) is not None and sample[0].ndim == 4:
         neighbours = Neighbours(*sample)
         warps = neighbours.warps_pay()
         for mirror in (parts.Mirror(0.5), parts.Mirror(0.5, vertical=True)):
             safe, reason = neighbours.rule_on(mirror)
-            ranges += [Range(mirror, 0.5, 0.5)] * bool(safe)
+            if safe:
+                ranges.append(Range(mirror, 0.5, 0.5))
             notes.append(reason)
     pixels = max(min(size) / 16, 0.3)
     # Drawn things, such as handwriting, vary in slant and size more than they turn.

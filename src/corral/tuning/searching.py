@@ -1,6 +1,7 @@
 """``corral.search``: a model factory and data in, a recipe and a trained model out."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -8,53 +9,76 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
-from torch import nn
 
 from corral.core import Recipe, Regularizer
 from corral.core.losses import LossSpec
 from corral.core.randomness import seeded
 from corral.data.atomic import PathLike
-from corral.errors import CorralError
+from corral.errors import CorralError, CorralWarning
+from corral.families.module import MakeModel, ModuleFamily, check_independent, new_model
+from corral.families.profile import has_classes
 from corral.training.batches import Data
 from corral.training.budget import Budget
 from corral.training.hardware import choose_device
+from corral.training.loop import flat_then_linear
 from corral.training.parallel import count_workers
-from corral.training.setup import MakeOptimizer
-from corral.tuning.found import Found
-from corral.tuning.journal import Journal
-from corral.tuning.lab import Lab, Metric
-from corral.tuning.material import Material, batch_size_for, make_folds
-from corral.tuning.planning import Plan, counted_plan, timed_plan
+from corral.training.progress import progress_bar
+from corral.training.setup import MakeOptimizer, Setup
+from corral.trials.dataset import IndexedData
+from corral.trials.fingerprints import digest
+from corral.trials.journal import Journal
+from corral.tuning.folds import batch_size_for, make_folds
+from corral.tuning.found import Found, trial_row
+from corral.tuning.planning import RacePlan, counted_plan
+from corral.tuning.progress import SearchProgress
 from corral.tuning.proposals import propose
-from corral.tuning.space import Scale, Space
-from corral.tuning.study import Study, identify
+from corral.tuning.rates import given_rates, usual_rates
+from corral.tuning.space import Space
+from corral.tuning.study import Record, Study
+from corral.validation.metrics import MetricSpec, as_metric
 
-_ADAM_RATES, _ANY_RATES = Scale(3e-4, 3e-2), Scale(1e-4, 1.0)
-_ROUNDS, _EPOCHS, _STEP_BOUNDS = 4, 60, (300, 20_000)
-_TIMED_EPOCHS, _FEWEST_TIMED_STEPS = 300, 2000
-_FINAL_SHARE, _SMALL_REACH, _AMPLE_EPOCHS = 0.6, 4, 20
-_FIRST_RATE, _FEW_WEIGHTS = 0.008, 100_000
+_ROUNDS = 4
+_EPOCHS = 60
+_FEWEST_STEPS, _MOST_STEPS = 300, 20_000
+_TIMED_EPOCHS = 300
+_FEWEST_TIMED_STEPS = 2000
+_FINAL_SHARE = 0.6
+_SMALL_REACH = 4
+_AMPLE_EPOCHS = 20
+
+_AUGMENTS = (
+    "The {} gives other inputs each time a row is read, so validation inputs are augmented too, and the "
+    "scores are not those of clean inputs. Pass valid= with rows of its own and no random transform, or "
+    "leave the transforms out of the Dataset and let the search choose them."
+)
 
 
 def search(
-    make_model: Callable[[], nn.Module],
+    make_model: MakeModel,
     data: Data,
     *,
-    loss: LossSpec | Mapping[str, LossSpec] = "cross_entropy",
+    loss: LossSpec | Mapping[str, LossSpec] | None = None,
     time_limit: float | None = None,
     seed: int = 0,
     space: Space | None = None,
     fixed: Recipe | Regularizer | None = None,
     lr: float | tuple[float, float] | None = None,
     optimizer: MakeOptimizer | None = None,
-    metric: Metric | None = None,
+    metric: MetricSpec | None = None,
     valid: Data = None,
     groups: Any = None,
+    times: Any = None,
+    embargo: Any = None,
     unlabelled: Data = None,
     epochs: int | None = None,
     rounds: int | None = None,
     batch_size: int | None = None,
+    warmup: float = 0.0,
+    max_grad_norm: float | None = None,
+    accumulation: int = 1,
     checkpoint: PathLike | None = None,
+    callback: Callable[[dict[str, Any]], Any] | None = None,
+    verbose: bool = True,
     device: str | torch.device = "auto",
     n_jobs: int | None = None,
 ) -> Found:
@@ -64,19 +88,27 @@ def search(
 
     Args:
         make_model: Returns a new, untrained module at each call.
-        data: ``(x, y)`` or ``(x, y, weight)`` as tensors, a ``Dataset`` or a ``DataLoader``.
+        data: ``(x, y)`` or ``(x, y, weight)`` as tensors, a dict that holds ``"labels"``, or a ``Dataset``
+            or a ``DataLoader`` that yields those.
+        loss: As for ``Objective``. By default it is cross-entropy or, for dicts with labels, the model's own.
         time_limit: Seconds for the whole call. The work is sized to use them.
         space: What to search, in place of what ``propose_space`` gives.
         fixed: Parts that every recipe holds. Others of their classes are not searched.
         lr: One rate, or the lowest and the highest to try.
         optimizer: Called as ``optimizer(parameters, lr=lr)``; Adam by default.
-        metric: ``metric(output, y)`` to minimise in place of the loss, over many rows at once.
-        valid: Rows to judge on in place of folds. Half choose, half score, and none is trained on.
+        metric: What to choose by in place of the loss: a name such as ``"roc_auc"``, a scikit-learn scorer,
+            or ``metric(output, y)`` over many rows at once, for which lower is better.
+        valid: Rows to validate on in place of folds. Half choose, half score, and none is trained on.
         groups: One for each row. Rows of one group are held out together.
+        times: Each row's time, to validate on later rows than those trained on.
+        embargo: How much time before each validation block is not trained on, for overlapping windows.
         unlabelled: Inputs without targets. They are used if validation shows that they help.
         epochs: The most that any network trains for.
         rounds: The most rounds of trials: by default 4, or as many as the time limit allows.
+        warmup, max_grad_norm, accumulation: As for ``train``.
         checkpoint: A file of finished trials, from which the same call resumes after a kill.
+        callback: Is given each trial as it ends, as a dict with the columns of ``Found.trials``.
+        verbose: Show progress, if standard error is a terminal.
         n_jobs: How many cores to use; by default as many as torch does.
 
     Example:
@@ -86,32 +118,66 @@ def search(
         Linear(in_features=8, out_features=2, bias=True)
     """
     _check_numbers(time_limit, space, seed, epochs=epochs, rounds=rounds, batch_size=batch_size)
-    budget, rates, seed = Budget(time_limit), _rates(lr, optimizer), int(seed) % 2**63
-    place = choose_device(device)
-    with seeded(seed, place), torch.inference_mode(False):
-        lab = _make_lab(make_model, data, loss, unlabelled, optimizer, place, batch_size, metric, n_jobs)
-        if time_limit is not None and not (batch_size or lab.material.batch_size):
-            lab = _with_timed_batches(lab)
+    budget, seed, place = Budget(time_limit), int(seed) % 2**63, choose_device(device)
+    rates = None if lr is None else given_rates(lr)
+    setup = Setup(
+        loss=loss,
+        optimizer=optimizer,
+        schedule=flat_then_linear,
+        warmup=warmup,
+        max_grad_norm=max_grad_norm,
+        accumulation=accumulation,
+    )
+    with seeded(seed, place), torch.inference_mode(False), progress_bar("Searching", None, verbose) as bar:
+        family = _make_family(make_model, data, setup, place, batch_size, valid, unlabelled)
+        if time_limit is not None and not (batch_size or family.data.batch_size):
+            family = _with_timed_batches(family)
+        classes = has_classes(family.loss)
         folds = make_folds(
-            lab.material, None if valid is None else Material(valid, place), groups, lab.batch_size, seed
+            family.data, family.valid, classes, seed, budget, groups=groups, times=times, embargo=embargo
         )
-        space = Space(propose(lab) if space is None else space, Recipe() if fixed is None else fixed)
-        journal = Journal()
+        family = family.changed(units=folds.units, metric=None if metric is None else as_metric(metric))
+        space = Space(propose(family) if space is None else space, Recipe() if fixed is None else fixed)
+        rates = rates or usual_rates(optimizer, family.profile.weights)
+        journal, progress = Journal(), SearchProgress(bar, budget)
         if checkpoint is not None:
-            journal = Journal(checkpoint, identify(lab, folds, space, rates, seed, time_limit, epochs))
-        study = Study(lab, folds, space, rates, seed, budget, journal, _first_rate(lab, lr, rates))
+            settings = [folds.scoring, *folds.racing, repr(space), rates, seed, time_limit, epochs]
+            journal = Journal(checkpoint, digest([*family.fingerprint(), *settings]))
+
+        def on_record(record: Record) -> None:
+            progress.show(row := trial_row(study, record), family.metric)
+            if callback is not None:
+                callback(row)
+
+        study = Study(
+            family,
+            folds,
+            space,
+            rates,
+            seed,
+            budget,
+            count_workers(n_jobs, place),
+            journal,
+            progress.advance,
+            on_record,
+        )
+        if (family.valid or family.data).augments_at_random():
+            study.warnings.append(_AUGMENTS.format("data" if valid is None else "validation set"))
         with suppress(KeyboardInterrupt), budget.interruptible():
-            _conduct(study, epochs, rounds)
+            _conduct(study, epochs, rounds, progress)
         if study.best is None:
             raise KeyboardInterrupt
-        return Found.of(study, study.best)
+        found = Found.of(study, study.best)
+    for warning in study.warnings:
+        warnings.warn(warning, CorralWarning, stacklevel=2)
+    return found
 
 
 def propose_space(
-    make_model: Callable[[], nn.Module],
+    make_model: MakeModel,
     data: Data,
     *,
-    loss: LossSpec | Mapping[str, LossSpec] = "cross_entropy",
+    loss: LossSpec | Mapping[str, LossSpec] | None = None,
     unlabelled: Data = None,
     optimizer: MakeOptimizer | None = None,
     device: str | torch.device = "auto",
@@ -119,96 +185,80 @@ def propose_space(
     """The space that ``search`` would use, to read, narrow or extend."""
     place = choose_device(device)
     with seeded(0, place), torch.inference_mode(False):
-        return propose(_make_lab(make_model, data, loss, unlabelled, optimizer, place))
+        setup = Setup(loss=loss, optimizer=optimizer)
+        return propose(_make_family(make_model, data, setup, place, unlabelled=unlabelled))
 
 
-def _conduct(study: Study, epochs: int | None, rounds: int | None) -> None:
-    lab, budget = study.lab, study.budget
-    per_epoch = len(study.folds.check.train) / lab.batch_size
+def _conduct(study: Study, epochs: int | None, rounds: int | None, progress: SearchProgress) -> None:
+    setup, budget = study.family.setup, study.budget
+    per_epoch = len(study.folds.scoring.train) / (setup.batch_size * setup.accumulation)
     longest = math.ceil((epochs or 0) * per_epoch)
-    if (seconds := budget.share(_FINAL_SHARE)) is None:
-        longest = longest or min(max(round(_EPOCHS * per_epoch), _STEP_BOUNDS[0]), _STEP_BOUNDS[1])
-        plan = counted_plan(lab, longest, rounds or _ROUNDS)
+    if (seconds := budget.seconds_left(_FINAL_SHARE)) is None:
+        longest = longest or min(max(round(_EPOCHS * per_epoch), _FEWEST_STEPS), _MOST_STEPS)
+        plan = counted_plan(longest, rounds or _ROUNDS, study.stacked)
+        progress.expect(plan, rounds or _ROUNDS)
         study.run_race(plan, rounds or _ROUNDS, None, 0.0)
-        study.finish(lab, longest)
+        study.check_dependence(longest)
+        study.finish(longest)
         return
     longest = longest or max(round(_TIMED_EPOCHS * per_epoch), _FEWEST_TIMED_STEPS)
-    pace = study.pace(lab, stack=True)
-    alone = study.pace(lab, stack=False) if lab.stack_size > 1 else pace
+    speed = study.measure_speed(stack=True)
+    alone = study.measure_speed(stack=False) if study.family.stack_size > 1 else speed
+    in_turn = study.final_runs_in_turn()
 
-    def plan_for(final_steps: int) -> tuple[Plan, float]:
-        final_seconds = min(alone.seconds(final_steps) * study.final_waves(lab), seconds)
-        return timed_plan(
-            lab, budget, pace, (budget.share(0.97) or 0) - final_seconds, final_steps
+    def plan_for(final_steps: int) -> tuple[RacePlan, float]:
+        final_seconds = min(alone.seconds(final_steps) * in_turn, seconds)
+        return study.timed_plan(
+            speed, (budget.seconds_left(0.97) or 0) - final_seconds, final_steps
         ), final_seconds
 
     affordable, ample = max(int(seconds / alone.step / 1.1), 1), math.ceil(_AMPLE_EPOCHS * per_epoch)
     # A small network gains less from more length than from a recipe that was tried near its length.
-    small = lab.stack_size > 1 and affordable // study.final_waves(lab) >= ample
-    plan, final_seconds = plan_for(min(longest, affordable // (study.final_waves(lab) if small else 1)))
-    if small and plan.ladder:
-        plan, final_seconds = plan_for(min(max(_SMALL_REACH * plan.ladder[-1][1], ample), plan.final_steps))
+    small = study.family.stack_size > 1 and affordable // in_turn >= ample
+    plan, final_seconds = plan_for(min(longest, affordable // (in_turn if small else 1)))
+    if small and plan.rungs:
+        plan, final_seconds = plan_for(min(max(_SMALL_REACH * plan.rungs[-1][1], ample), plan.final_steps))
         longest = min(longest, 2 * plan.final_steps)
-    plan = Plan(**study.remembered("plan", asdict(plan)))
-    study.run_race(plan, rounds, pace, final_seconds)
-    # Where time is what limits the final training, the clock ends it.
-    study.finish(lab, longest, alone, one_model=not small)
+    plan = RacePlan(**study.journal.remembered("plan", asdict(plan), keep=not budget.interrupted))
+    study.run_race(plan, rounds, speed, final_seconds)
+    study.check_dependence(longest)
+    study.finish(longest, alone, one_model=not small)
 
 
-def _with_timed_batches(lab: Lab) -> Lab:
+def _with_timed_batches(family: ModuleFamily) -> ModuleFamily:
     """A small network's step costs much the same whatever its rows, so more of them buy more trials."""
-    larger = replace(lab, batch_size=batch_size_for(lab.material.rows, cheap_rows=True))
-    return larger if lab.traits.stacks and larger.traits.stacks else lab
+    if not family.profile.stacks:
+        return family
+    larger = replace(
+        family, setup=replace(family.setup, batch_size=batch_size_for(family.data.rows, cheap_rows=True))
+    )
+    return larger if larger.profile.stacks else family
 
 
-def _first_rate(lab: Lab, lr: Any, rates: Scale) -> float | None:
-    """Adam's best rate falls as layers widen."""
-    if lr is not None or rates is not _ADAM_RATES:
-        return None
-    return _FIRST_RATE * min(_FEW_WEIGHTS / lab.traits.weights, 1) ** 0.5
-
-
-def _make_lab(
-    make_model: Callable[[], nn.Module],
+def _make_family(
+    make_model: MakeModel,
     data: Data,
-    loss: Any,
-    unlabelled: Data,
-    optimizer: MakeOptimizer | None,
+    setup: Setup,
     device: torch.device,
     batch_size: int | None = None,
-    metric: Metric | None = None,
-    n_jobs: int | None = None,
-) -> Lab:
-    if isinstance(make_model, nn.Module) or not callable(make_model):
-        raise CorralError(
-            f"A search trains many models, so it takes a function that makes one, but got "
-            f"{type(make_model).__name__}. Pass lambda: MyModel(...)."
-        )
-    material = Material(data, device)
-    batch_size = batch_size or material.batch_size or batch_size_for(material.rows)
-    extra = None if unlabelled is None else Material(unlabelled, device, labelled=False)
-    lab = Lab(make_model, material, loss, batch_size, count_workers(n_jobs, device), optimizer, metric, extra)
-    one, other = ({each for each in lab.build(0).parameters() if each.requires_grad} for _ in range(2))
-    if one & other:
-        raise CorralError(
-            "make_model must build a new model at each call, but two of its models share trainable weights. "
-            "Build the layers inside it, or return copy.deepcopy(model)."
-        )
-    return lab
-
-
-def _rates(lr: Any, optimizer: MakeOptimizer | None) -> Scale:
-    if lr is None:
-        name = getattr(getattr(optimizer, "func", optimizer), "__name__", "")
-        return _ADAM_RATES if optimizer is None or "Adam" in name else _ANY_RATES
-    ends = tuple(lr) if isinstance(lr, tuple | list) else (lr, lr)
-    if (
-        len(ends) != 2
-        or not all(isinstance(end, Real) for end in ends)
-        or not 0 < ends[0] <= ends[1] < math.inf
-    ):
-        raise CorralError(f"lr must be a rate above 0, or the lowest and the highest to try, but got {lr!r}.")
-    return Scale(float(ends[0]), float(ends[1]))
+    valid: Data = None,
+    unlabelled: Data = None,
+) -> ModuleFamily:
+    model = new_model(make_model, 0, device)
+    check_independent(model, new_model(make_model, 1, device))
+    rows = IndexedData(data, device, model=model)
+    setup = replace(
+        setup,
+        loss=(rows.own_loss or "cross_entropy") if setup.loss is None else setup.loss,
+        batch_size=batch_size or rows.batch_size or batch_size_for(rows.rows),
+    )
+    return ModuleFamily(
+        make_model,
+        rows,
+        setup,
+        valid=None if valid is None else IndexedData(valid, device, model=model),
+        unlabelled=None if unlabelled is None else IndexedData(unlabelled, device, labelled=False),
+    )
 
 
 def _check_numbers(time_limit: Any, space: Any, seed: Any, **counts: Any) -> None:

@@ -10,22 +10,22 @@ from corral.errors import CorralError
 
 
 class Scale(NamedTuple):
-    """Values between two ends, as places from 0 to 1: geometric, unless an end is zero."""
+    """Values between two ends, as positions from 0 to 1: geometric, unless an end is zero."""
 
     first: float
     last: float
 
-    def value(self, place: float) -> float:
-        """Rounded, so that recipes read well and near twins are tried once."""
-        place = min(max(place, 0.0), 1.0)
+    def value(self, position: float) -> float:
+        """Rounded, so that recipes read well and near duplicates are tried once."""
+        position = min(max(position, 0.0), 1.0)
         if min(self):
-            exact = self.first * (self.last / self.first) ** place
+            exact = self.first * (self.last / self.first) ** position
         else:
-            exact = self.first + (self.last - self.first) * place
+            exact = self.first + (self.last - self.first) * position
         digits = 3 if max(self) < 1.5 * min(self) else 2
         return min(max(float(f"{exact:.{digits}g}"), min(self)), max(self))
 
-    def place(self, value: float) -> float:
+    def position(self, value: float) -> float:
         if self.first == self.last:
             return 1.0
         if min(self):

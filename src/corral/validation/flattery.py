@@ -20,6 +20,7 @@ def flattery_warning(
     *,
     figure: Callable[[float], str] = "loss {:.3g}".format,
     weights: np.ndarray | None = None,
+    heeded: bool = False,
 ) -> str | None:
     """The warning, if one model's losses are clearly higher on the dependence's splits than on the usual.
 
@@ -29,6 +30,7 @@ def flattery_warning(
         strict_losses: The same on the splits of ``dependence.structure``.
         figure: Turns a mean loss into the text to show, such as ``"RMSE 11.8"``.
         weights: Each row's weight.
+        heeded: Whether the reported score already respects the dependence.
     """
     weights = np.ones(len(usual_losses)) if weights is None else weights
     paired = np.isfinite(usual_losses) & np.isfinite(strict_losses) & (weights > 0)
@@ -41,10 +43,18 @@ def flattery_warning(
     if len(sizes) < _FEWEST_UNITS or not _is_clearly_worse(usual, strict, sizes):
         return None
     rows, remedy = _remedy(dependence)
+    figures = (
+        f"A quick model has {figure(usual.sum() / sizes.sum())} on random rows, but "
+        f"{figure(strict.sum() / sizes.sum())} on {rows}."
+    )
+    if heeded:
+        return (
+            f"Random rows would give too good a score: {dependence.description}. {figures} "
+            f"The score is for {rows}. To say so yourself, {remedy}."
+        )
     return (
-        f"The score may be too good: {dependence.description}. A quick model has "
-        f"{figure(usual.sum() / sizes.sum())} on random rows, but {figure(strict.sum() / sizes.sum())} on "
-        f"{rows}. If you will predict for {rows}, {remedy}."
+        f"The score may be too good: {dependence.description}. {figures} "
+        f"If you will predict for {rows}, {remedy}."
     )
 
 

@@ -1,0 +1,117 @@
+"""From the trials of a table fit to its ensemble: the snapshots that do best together, out of fold."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from corral.core.trees import tensors
+from corral.ensembles.pooling import EnsembleSelector, ValidationRows, select_weights
+from corral.families.table import SNAPSHOT_MARKS, TableFamily, origin_of
+from corral.models.predictors import TablePredictor, WeightedNetworks, network_from
+from corral.trials.types import Snapshot, TrialConfig, TrialResult
+from corral.validation.estimates import Score
+from corral.validation.splits import Split
+
+_FEWEST_KEPT = 3
+
+Candidate = Sequence[Snapshot]
+"""One configuration at one moment: a snapshot for each split."""
+
+
+def candidates_of(results: Sequence[TrialResult]) -> list[Candidate]:
+    """From one configuration's result on each split. A moment at which a member had diverged is left out."""
+
+    def is_finite(snapshot: Snapshot) -> bool:
+        return all(
+            values.isfinite().all() for values in tensors((snapshot.state, snapshot.validation.outputs))
+        )
+
+    moments = zip(*(result.snapshots for result in results), strict=False)
+    return [candidate for candidate in moments if all(map(is_finite, candidate))]
+
+
+@dataclass(frozen=True, eq=False)
+class OutOfFold:
+    """Reads candidates' outputs on the rows that they did not train on.
+
+    Attributes:
+        units: For each of the table's rows, a code that rows which may err together share.
+    """
+
+    family: TableFamily
+    splits: Sequence[Split]
+    units: np.ndarray
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """The rows that any split validates."""
+        return np.unique(np.concatenate([split.validation for split in self.splits]))
+
+    def has_target(self, index: int) -> np.ndarray:
+        """Which of ``rows`` have that target."""
+        return self.family.tasks[index].present(self.family.targets[index][self.rows]).numpy()
+
+    def selector(self, index: int, candidates: Sequence[Candidate]) -> EnsembleSelector:
+        """For one target, over the constant prediction and then each candidate."""
+        family, present = self.family, self.has_target(index)
+        task, rows = family.tasks[index], self.rows[present]
+        constant = task.constant_output().expand(len(self.rows), -1)
+        outputs = [constant if task.constant else self._outputs(each, str(index)) for each in candidates]
+        # More snapshots than configurations would slow prediction, and no longer lower the loss.
+        most_kept = max(len(candidates) // len(SNAPSHOT_MARKS), _FEWEST_KEPT)
+        validation = ValidationRows(task, family.values[index][rows], family.weights[rows], self.units[rows])
+        return EnsembleSelector(validation, torch.stack([constant, *outputs])[:, present], most_kept)
+
+    @cached_property
+    def _positions(self) -> Tensor:
+        return torch.from_numpy(
+            self.rows.searchsorted(np.concatenate([each.validation for each in self.splits]))
+        )
+
+    def _outputs(self, candidate: Candidate, head: str) -> Tensor:
+        """Each row's mean output over the members that it validates."""
+        outputs = torch.cat([each.validation.outputs[head] for each in candidate if each.validation.outputs])
+        totals = outputs.new_zeros(len(self.rows), outputs.shape[1]).index_add_(0, self._positions, outputs)
+        return totals / self._positions.bincount()[:, None]
+
+
+def select_ensemble(
+    out_of_fold: OutOfFold,
+    configs: Sequence[TrialConfig],
+    trained: Sequence[Sequence[Candidate]],
+    predicting: Sequence[int],
+) -> tuple[TablePredictor, list[Score | None]]:
+    """The ensemble, and each target's estimated score.
+
+    Args:
+        trained: Each configuration's candidates. Any that learn from unlabelled rows come last, and must
+            earn their place together.
+        predicting: The positions of the splits whose networks go into the ensemble.
+    """
+    family, candidates = out_of_fold.family, [each for own in trained for each in own]
+    supervised = itertools.takewhile(lambda config: not config.recipe.reads_unlabelled, configs)
+    boundary = sum(len(own) for _, own in zip(supervised, trained, strict=False))
+    groups = [group for group in (candidates[:boundary], candidates[boundary:]) if group] or [[]]
+    selected = [
+        select_weights(*(out_of_fold.selector(index, group) for group in groups))
+        for index in range(len(family.tasks))
+    ]
+    weights = torch.stack([each.weights[1:] for each in selected])
+    by_config = weights.split([len(own) for own in trained], dim=1) if trained else ()
+    populations = []
+    for config, own, own_weights in zip(configs, trained, by_config, strict=True):
+        used = own_weights.any(0)
+        if kept := list(itertools.compress(own, used.tolist())):
+            states = [candidate[member].state or {} for candidate in kept for member in predicting]
+            state = {name: torch.cat([each[name] for each in states]) for name in states[0]}
+            network = network_from(family.tasks, family.layout, config.settings.architecture, state)
+            by_member = own_weights[:, used].repeat_interleave(len(predicting), dim=1) / len(predicting)
+            origin = origin_of(config, own[-1][0].step, [candidate[0].step for candidate in kept])
+            populations.append(WeightedNetworks(network, by_member, origin))
+    predictor = TablePredictor(family.tasks, populations, [each.inverse_temperature for each in selected])
+    return predictor, [each.score for each in selected]

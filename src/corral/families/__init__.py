@@ -1,0 +1,1 @@
+"""The kinds of model that the trial runner can train."""

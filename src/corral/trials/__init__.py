@@ -1,0 +1,1 @@
+"""Trials, and the one runner that trains them for searches, estimators, reports and ensembles."""

@@ -1,1 +1,0 @@
-"""Recipes × folds on a table: the search behind the estimators."""
