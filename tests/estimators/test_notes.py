@@ -12,6 +12,7 @@ import corral
 from corral.data.schema import Schema
 from corral.estimators.labels import target_frame
 from corral.estimators.table_notes import InputCheck
+from corral.estimators.tables import _rare_identifiers
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame({"mass": RNG.uniform(1, 9, 90), "colour": RNG.choice(["red", "blue"], 90)})
@@ -95,3 +96,11 @@ def test_polars_targets_keep_their_names_and_types():
     columns = {"price": [1.5, 2.5], "sold": [True, False]}
     pd.testing.assert_frame_equal(target_frame(pl.DataFrame(columns), 2), pd.DataFrame(columns))
     assert target_frame(pl.Series([1, 2]), 2).columns.tolist() == ["y"]
+
+
+def test_patients_seen_twice_are_told_apart_for_the_check_on_groups_though_none_is_saved():
+    visits = pd.DataFrame({"patient": [f"p{row // 2}" for row in range(90)], "colour": X["colour"]})
+    schema = Schema.infer(visits)
+    assert schema.columns[0].levels == ()
+    ((name, codes),) = _rare_identifiers(schema, visits).items()
+    assert (name, codes.tolist()) == ("patient", [2 + row // 2 for row in range(90)])

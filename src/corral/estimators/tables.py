@@ -11,9 +11,11 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from corral.core import Recipe
-from corral.data.features import Features
+from corral.data.features import FIRST_LEVEL_CODE, Features
+from corral.data.frames import column_at, match_columns, names_of
 from corral.data.schema import Schema, as_frame
 from corral.data.spelling import Spelling, marker_texts
+from corral.data.splits import group_codes
 from corral.data.targets import target_columns
 from corral.errors import CorralError
 from corral.estimators.base import CorralEstimator
@@ -33,6 +35,8 @@ from corral.report.contents import Report
 from corral.report.page import check_destination
 from corral.training.budget import Budget
 from corral.validation.estimates import Score
+
+_MANY_RARE = 0.2  # of a column's rows
 
 
 class CorralTableModel(CorralEstimator):
@@ -128,9 +132,17 @@ class CorralTableModel(CorralEstimator):
             ]
         warn([*check.misread(), *doubts])
         reading = [*check.misread(quote=False), *doubts, *notes, *describe_table(schema, written)]
+        identifiers = _rare_identifiers(schema, frame)
         with budget.interruptible():
             self.model_, found = train_table(
-                self, schema, rows, valid, budget, embargo=embargo, checkpoint=checkpoint
+                self,
+                schema,
+                rows,
+                valid,
+                budget,
+                embargo=embargo,
+                checkpoint=checkpoint,
+                identifiers=identifiers,
             )
             self._flat_target = np.asarray(y).ndim == 1
             self.n_unlabelled_, self.training_notes_ = unlabelled, [*sampling, *found.notes]
@@ -286,6 +298,16 @@ class CorralRegressor(RegressorMixin, CorralTableModel):
 
     def _is_regression(self, cells: pd.Series) -> bool:
         return True
+
+
+def _rare_identifiers(schema: Schema, frame: pd.DataFrame) -> dict[str, np.ndarray]:
+    """Full codes for columns such as patients seen twice, whose rare values the schema gives one code."""
+    names = [column.name for column in schema.columns if column.rare_share > _MANY_RARE]
+    return {
+        name: FIRST_LEVEL_CODE + group_codes(column_at(frame, position))
+        for name, position in zip(names, match_columns(names, names_of(frame)), strict=True)
+        if position is not None
+    }
 
 
 def _validation_rows(
