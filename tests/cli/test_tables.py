@@ -36,12 +36,12 @@ def test_fit_explains_itself_and_predict_matches_python(corral_command, table):
         assert expected in fit.out
     predict = corral_command("predict model train.csv --out out.csv --keep id")
     written, model = pd.read_csv("out.csv"), corral.load("model")
-    assert list(written) == ["id", "predicted_sign", "probability_sign_0", "probability_sign_1", "input_row"]
+    assert list(written) == ["id", "predicted_sign", "probability_sign_0", "probability_sign_1"]
     assert written["id"].tolist() == table["id"].tolist()
     assert written["predicted_sign"].tolist() == model.predict(table).tolist()
-    np.testing.assert_allclose(written.iloc[:, 3:], model.predict_proba(table), atol=1e-5)
+    np.testing.assert_allclose(written.iloc[:, 2:], model.predict_proba(table), atol=1e-5)
     assert printed(predict.out, "log loss") == pytest.approx(
-        log_loss(table["sign"], written.iloc[:, 3:]), rel=1e-3
+        log_loss(table["sign"], written.iloc[:, 2:]), rel=1e-3
     )
 
 
@@ -105,6 +105,8 @@ def test_skipped_rows_are_named_but_not_saved_and_predict_reads_alike(corral_com
     _, out, err = corral_command("predict model train.csv --out -")
     assert pd.read_csv(io.StringIO(out))["input_row"].tolist() == [1, 2, *range(4, 152)]
     assert "'Compiled by Ada'" in err
+    corral_command("predict model train.csv --out out.csv")
+    assert pd.read_csv("out.csv")["input_row"].tolist() == [1, 2, *range(4, 152)]
 
 
 def test_a_file_without_a_header_takes_a_position(corral_command, table):

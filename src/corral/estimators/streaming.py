@@ -1,7 +1,9 @@
 """Predicting a file a batch at a time, and scoring the predictions if it holds the targets."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,6 +100,26 @@ def predict_table(
         options: The encoding, delimiter, header and sheet, if neither the file nor the fit shows them.
         spelling: Likewise the decimal mark, the order of dates and markers of a missing value.
     """
+    write = partial(_write_table, estimator, path, out, keep, options, spelling)
+    if str(out) != "-":  # a file can be started again, so it needs row numbers only if a row is left out
+        with suppress(_RowLeftOut):
+            return write(numbered=False)
+    return write(numbered=True)
+
+
+class _RowLeftOut(Exception):
+    """The output's rows would be out of line with the input's."""
+
+
+def _write_table(
+    estimator: CorralTableModel,
+    path: PathLike,
+    out: PathLike,
+    keep: Sequence[str],
+    options: FileOptions | None,
+    spelling: Spelling | None,
+    numbered: bool,
+) -> Predicted:
     model, schema, saved = estimator.model_, estimator.schema_, getattr(estimator, "metadata_", {})
     classes = dict(zip(model.names, model.classes, strict=True))
     labels = {name: _label_texts(each) for name, each in classes.items()}
@@ -119,10 +141,13 @@ def predict_table(
     check, n_rows, unscored = InputCheck(schema), 0, []
     with writing_predictions(out, inputs=[path], keep=keep) as write:
         for batch in batches:
+            if not numbered and len(batch.frame) and batch.frame.index[-1] != n_rows + len(batch.frame):
+                raise _RowLeftOut
             check.add(features := schema.apply(batch.frame, batch.spellings))
             predictions = dict(zip(model.names, estimator.predict_features(features), strict=True))
             outputs = [_output_columns(name, classes[name], values) for name, values in predictions.items()]
-            write(_side_by_side(batch.kept, *outputs, pd.DataFrame({ROW_COLUMN: batch.frame.index})))
+            numbers = [pd.DataFrame({ROW_COLUMN: batch.frame.index})] if numbered else []
+            write(_side_by_side(batch.kept, *outputs, *numbers))
             n_rows += len(features)
             for name in list(scores):
                 cells, task = batch.targets[name], "classification" if labels[name] else "regression"

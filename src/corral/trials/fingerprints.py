@@ -14,7 +14,7 @@ from torch import Tensor, nn
 _DEEPEST = 6
 _LIBRARIES = {"corral", "numpy", "pandas", "scipy", "sklearn", "torch", "transformers"}
 _VALUES_AT_ONCE = 2**22
-_MODULE_BOOKKEEPING = {*vars(nn.Module())} - {"_parameters", "_buffers"}
+_MODULE_BOOKKEEPING = {*vars(nn.Module())}
 
 
 def digest(values: Iterable[Any]) -> str:
@@ -67,7 +67,8 @@ def _parts(value: Any) -> Iterable[Any] | None:
 
 
 def _attributes(layer: nn.Module) -> dict[str, Any]:
-    return {name: each for name, each in vars(layer).items() if name not in _MODULE_BOOKKEEPING}
+    own = {name: each for name, each in vars(layer).items() if name not in _MODULE_BOOKKEEPING}
+    return own | dict(layer.named_parameters(recurse=False)) | dict(layer.named_buffers(recurse=False))
 
 
 def _read_by(function: FunctionType) -> list[Any]:
