@@ -42,6 +42,11 @@ def standard_gamma(concentration: Tensor, generator: torch.Generator | None) -> 
     return torch._standard_gamma(concentration, generator)
 
 
+def ran_in_training_mode(node: torch.autograd.graph.Node) -> bool:
+    """False for the node of an operation that has an eval mode, such as batch norm, and ran in it."""
+    return getattr(node, "_saved_training", True)
+
+
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 

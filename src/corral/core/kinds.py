@@ -47,7 +47,7 @@ class OnActivations(Regularizer):
     """Adds ``on=``, which selects layers' outputs.
 
     By default: the input of each linear layer that does not read the raw input. In a transformer it is
-    the output of each residual branch, and the inputs of the head's linear layers.
+    the output of each residual branch but the last attention, and the input of the head's last layer.
     """
 
     on: Selector = field(default=None, kw_only=True)

@@ -7,7 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from torch import Tensor
 
-BLUE, ORANGE, GREEN, PURPLE, GREY = "#1f6f8b", "#d1611c", "#3f8f4f", "#8556a3", "#8a939c"
+BLUE = "#1f6f8b"
+ORANGE = "#d1611c"
+GREEN = "#3f8f4f"
+PURPLE = "#8556a3"
+GREY = "#8a939c"
 COLOURS = (BLUE, ORANGE, GREEN, PURPLE)
 STYLE: dict[str, Any] = {
     "figure.figsize": (10.5, 4.0),

@@ -12,7 +12,7 @@ from corral.core.precision import autocast_dtype, full_precision, widen
 from corral.core.trees import Tree, map_tensors
 from corral.errors import CorralError
 from corral.regularizers.inputs import float_inputs
-from corral.regularizers.points import AtInputs, example_norms, unit_directions, unlabelled_share
+from corral.regularizers.points import AtInputs, example_norms, unit_directions, unlabelled_fraction
 
 PerFeature = float | Sequence[Any] | Tensor
 
@@ -53,11 +53,11 @@ class _Region:
         self.attack, self.radius = attack, radius
         self.points = [widen(values.detach()) for values in points]
         self.scales = None if attack.scale is None else [self._fit(attack.scale, x) for x in self.points]
-        self.room = []
+        self.limits = []
         for index, x in enumerate(self.points if attack.bounds else ()):
             unit = 1 if self.scales is None else self.scales[index].clamp_min(1e-30)
             low, high = ((self._fit(bound, x) - x) / unit for bound in attack.bounds or ())
-            self.room.append((low.clamp(max=0), high.clamp(min=0)))  # a point outside may stay there
+            self.limits.append((low.clamp(max=0), high.clamp(min=0)))  # a point outside may stay there
 
     def _fit(self, setting: PerFeature, like: Tensor) -> Tensor:
         values = torch.as_tensor(setting, dtype=like.dtype, device=like.device)
@@ -95,7 +95,9 @@ class _Region:
                 for each, radius in zip(shifts, radii, strict=True)
             ]
         return (
-            [each.clamp(*room) for each, room in zip(shifts, self.room, strict=True)] if self.room else shifts
+            [each.clamp(*limits) for each, limits in zip(shifts, self.limits, strict=True)]
+            if self.limits
+            else shifts
         )
 
     def random_point(self, view: View) -> list[Tensor]:
@@ -169,11 +171,13 @@ class PGD(Attack):
     def worst_shifts(self, view: View, radius: Tensor) -> list[Tensor]:
         region = _Region(self, self.points(view), radius)
         size = self.step_size or 2.5 / self.steps
+        steps_left = self.steps
         if self.random_start:
             shifts = region.random_point(view)
         else:
+            steps_left -= 1
             shifts = region.step(None, region.scaled(view.data_gradients(self.points(view))), size)
-        for _ in range(self.steps - (not self.random_start)):
+        for _ in range(steps_left):
             tracked = [each.detach().requires_grad_() for each in shifts]
             gradients = view.gradients(view.loss(self.forward_shifted(view, region.scaled(tracked))), tracked)
             shifts = region.step(shifts, gradients, size)
@@ -213,7 +217,7 @@ class VAT(AtInputs):
         if view.unlabelled is not None:
             clean = self._clean_pass(view, view.unlabelled)
             value = value.lerp(
-                self._worst_divergence(view, strength, view.unlabelled, *clean), unlabelled_share(view)
+                self._worst_divergence(view, strength, view.unlabelled, *clean), unlabelled_fraction(view)
             )
         return self.weight * value
 

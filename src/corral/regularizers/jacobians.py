@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from corral.core import CrossEntropy, Noise, View, member_sum, per_member
+from corral.core._torch import ran_in_training_mode
 from corral.core.losses import BinaryCrossEntropy
 from corral.core.precision import widen
 from corral.core.trees import Tree
 from corral.errors import CorralError
-from corral.regularizers.points import AtInputs, unlabelled_share
+from corral.regularizers.points import AtInputs, unlabelled_fraction
 from corral.regularizers.prediction import as_prediction
 from corral.regularizers.tangents import IMAGE_TANGENTS, image_tangents, transform_tangents
 
@@ -80,7 +81,7 @@ class TangentProp(SecondOrder):
         if view.unlabelled is not None:
             output, points = self.unlabelled_pass(view)
             value = value.lerp(
-                self._penalty(view, output, points, points, unlabelled=True), unlabelled_share(view)
+                self._penalty(view, output, points, points, unlabelled=True), unlabelled_fraction(view)
             )
         return strength * value
 
@@ -96,15 +97,15 @@ class TangentProp(SecondOrder):
         members = zip(*(widen(each.detach()) for each in points[:2]), strict=True)
         tangents = torch.stack([self._tangents(*own) for own in members])
         # J·v is the derivative of the pulled-back Jᵀu with respect to u.
-        handles = [torch.zeros_like(each, requires_grad=True) for each in outputs]
-        (pulled,) = torch.autograd.grad(outputs, source, handles, create_graph=True)
+        cotangents = [torch.zeros_like(each, requires_grad=True) for each in outputs]
+        (pulled,) = torch.autograd.grad(outputs, source, cotangents, create_graph=True)
         shares, total = [view.shares(each, unlabelled) for each in outputs], torch.zeros_like(view.data_loss)
         direct = _has_third_derivatives(outputs)
         last = min(tangents.shape[2], self.probes) - 1
         for index, tangent in enumerate(self._combinations(tangents, view.noise)):
             changes = torch.autograd.grad(
                 pulled,
-                handles,
+                cotangents,
                 tangent.to(pulled.dtype),
                 retain_graph=direct or index < last,
                 create_graph=direct,
@@ -237,7 +238,7 @@ def _has_third_derivatives(outputs: Sequence[Tensor]) -> bool:
     pending, seen = [each.grad_fn for each in outputs], set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
-            if _FUSED.search(node.name()) and getattr(node, "_saved_training", True):
+            if _FUSED.search(node.name()) and ran_in_training_mode(node):
                 return False
             seen.add(node)
             pending += [following for following, _ in node.next_functions]

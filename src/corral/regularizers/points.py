@@ -73,8 +73,8 @@ class AtInputs(LossTerm):
         return self.forward_shifted(view, shifts, independent=True, **options), shifts
 
 
-def unlabelled_share(view: View) -> float:
-    """The unlabelled inputs' share of a mean in which every example counts alike."""
+def unlabelled_fraction(view: View) -> float:
+    """The unlabelled inputs' fraction of a mean in which every example counts alike."""
     labelled, unlabelled = (next(tensors(x)).shape[1] for x in (view.batch.x, view.unlabelled))
     return unlabelled / (labelled + unlabelled)
 

@@ -59,7 +59,8 @@ def monte_carlo(
         model = model.model
     scoring = as_loss(loss)
     has_classes = isinstance(scoring, CrossEntropy | BinaryCrossEntropy)
-    if samples < 2 or mean not in ("arithmetic", "geometric")[: 1 + has_classes]:
+    means = ("arithmetic", "geometric") if has_classes else ("arithmetic",)
+    if samples < 2 or mean not in means:
         raise CorralError(
             f"Expected samples >= 2, and mean='arithmetic' or, for classes, 'geometric', but got "
             f"samples={samples} and mean={mean!r}."

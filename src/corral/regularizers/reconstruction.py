@@ -76,21 +76,21 @@ class Reconstruction(LossTerm):
             raise CorralError(
                 f"{self!r} needs a decoder for each of {members} member(s). Give its widths, or a Stack."
             )
-        twins = nn.ParameterDict({site.key: widen(weight).clone() for site, weight in weights.items()})
-        return nn.ModuleDict({"decoder": decoder, "encoder": twins})
+        copies = nn.ParameterDict({site.key: widen(weight).clone() for site, weight in weights.items()})
+        return nn.ModuleDict({"decoder": decoder, "encoder": copies})
 
     def term(self, view: View, strength: Tensor) -> Tensor:
         weights = view.weights
-        twins = {site: view.state.encoder[site.key].to(weight.dtype) for site, weight in weights.items()}
-        codes = self._encode(view, view.batch.x, twins) if twins or self.corrupt else view.activations
+        copies = {site: view.state.encoder[site.key].to(weight.dtype) for site, weight in weights.items()}
+        codes = self._encode(view, view.batch.x, copies) if copies or self.corrupt else view.activations
         errors = self._errors(view, view.batch.x, codes)
         if view.unlabelled is not None:
-            others = self._errors(view, view.unlabelled, self._encode(view, view.unlabelled, twins))
+            others = self._errors(view, view.unlabelled, self._encode(view, view.unlabelled, copies))
             errors = torch.cat([errors, others], 1)
         value = strength * member_sum(errors) / errors.shape[1]
         if self.tie is None:
             return value
-        distance = 2 * half_squares(weights[site] - twins[site] for site in twins)
+        distance = 2 * half_squares(weights[site] - copies[site] for site in copies)
         return value + self.tie * distance * (strength > 0)
 
     def _encode(self, view: View, x: Tree, weights: dict[WeightSite, Tensor]) -> list[Tensor]:
@@ -127,9 +127,9 @@ class _Perceptron(Population):
         self.size, self.weights, self.biases = members, nn.ParameterList(), nn.ParameterList()
         generator = torch.Generator().manual_seed(0)
         for inputs, outputs in pairwise(widths):
-            weight = (torch.rand(inputs, outputs, generator=generator) * 2 - 1) / inputs**0.5
+            weight = (torch.rand(inputs, outputs, generator=generator, device="cpu") * 2 - 1) / inputs**0.5
             self.weights.append(weight.repeat(members, 1, 1))
-            self.biases.append(torch.zeros(members, 1, outputs))
+            self.biases.append(torch.zeros(members, 1, outputs, device="cpu"))
 
     def forward(self, code: Tensor) -> Tensor:
         hidden = code.reshape(*code.shape[:2], -1)

@@ -93,10 +93,11 @@ class TopK(OnHiddenUnits, ActivationTransform):
             raise CorralError(
                 f"{self!r} needs that axis, but the activation is {list(activation.shape[1:])}."
             )
-        axis = (self.axis + (self.axis >= 0)) % activation.ndim
+        axis = self.axis + 1 if self.axis >= 0 else self.axis + activation.ndim  # past the member axis
         # The largest k comes from the description, as reading it off the tensor would stall the device.
         most = max(math.inf if callable(each) else each for each in self.member_strengths)
-        count, alike = int(min(most, activation.shape[axis])), isinstance(self.strength, float)
+        count = int(min(most, activation.shape[axis]))
+        alike = isinstance(self.strength, float)
         order = activation.detach().abs().topk(count, axis, sorted=not alike).indices
         kept = activation.gather(axis, order)
         if not alike:

@@ -13,7 +13,7 @@ from corral.core import LossTerm, State, View, WeightSite
 from corral.core.regularizer import Strength
 from corral.errors import CorralError
 
-_LEAST_SHARE_OF_PEAK = 0.01  # or a task that has been memorised would take all the weight
+_LEAST_FRACTION_OF_PEAK = 0.01  # or a task that has been memorised would take all the weight
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,9 @@ class TaskWeights(LossTerm):
         state.variances.lerp_(losses.where(counted, 0).to(share.dtype), share)
         state.peaks.clamp_(min=state.variances)
         known = state.seen > 0
-        precisions = state.variances.maximum(_LEAST_SHARE_OF_PEAK * state.peaks).reciprocal().where(known, 0)
+        precisions = (
+            state.variances.maximum(_LEAST_FRACTION_OF_PEAK * state.peaks).reciprocal().where(known, 0)
+        )
         weights = (precisions * known.sum(1, keepdim=True) / precisions.sum(1, keepdim=True)).where(known, 1)
         state.weights.copy_(weights)
         return weights

@@ -11,7 +11,12 @@ from corral.guide.comparisons import Comparison, above, close
 from corral.guide.drawing import BLUE, GREY, ORANGE, theory_and_measurement, theory_legend
 from corral.guide.experiments.fitting import STANDARD_ERRORS, linear_path, zero_linear
 
-WEAK, WEAK_MEAN, STRONG_MEAN, ROWS, TEST_ROWS, SHOWN = 100, 0.2, 1.5, 1000, 2000, 4
+WEAK = 100
+WEAK_MEAN = 0.2
+STRONG_MEAN = 1.5
+ROWS = 1000
+TEST_ROWS = 2000
+SHOWN = 4
 LOSS = "binary_cross_entropy"
 
 

@@ -14,7 +14,8 @@ from corral.guide.experiments.digits import SIDE, off_centre_digits
 from corral.guide.experiments.fitting import each_member, fresh_seed, linear_path, margin, predict
 from corral.guide.experiments.problems import white_rows
 
-ROWS, REPEATS = 200, 3
+ROWS = 200
+REPEATS = 3
 
 
 def run(figure: Figure) -> Iterator[Comparison]:

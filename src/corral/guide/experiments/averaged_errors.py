@@ -14,7 +14,11 @@ from corral.guide.experiments.fitting import copies, fresh_seed, margin, predict
 from corral.guide.experiments.noisy_sine import GRID, X, draw_fits, network, noisy_targets, truth
 from corral.guide.experiments.problems import exact, white_rows
 
-MEMBERS, ROWS, FEATURES, PROBLEMS, ROUNDS = 16, 40, 30, 100, 24
+MEMBERS = 16
+ROWS = 40
+FEATURES = 30
+PROBLEMS = 100
+ROUNDS = 24
 
 
 def run(figure: Figure) -> Iterator[Comparison]:

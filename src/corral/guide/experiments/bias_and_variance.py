@@ -12,7 +12,8 @@ from corral.guide.drawing import BLUE, GREEN, GREY, ORANGE
 from corral.guide.experiments.fitting import fresh_seed, margin, predict
 from corral.guide.experiments.noisy_sine import GRID, NOISE, ROWS, X, draw_fits, network, noisy_targets, truth
 
-DRAWS, STRENGTH = 16, 0.004
+DRAWS = 16
+STRENGTH = 0.004
 NAMES = ("small", "large", "large with L2")
 
 

@@ -13,7 +13,10 @@ from corral.guide.drawing import BLUE, GREY, ORANGE, theory_and_measurement, the
 from corral.guide.experiments.fitting import copies, fresh_seed, margin, weight_path, zero_linear
 from corral.guide.experiments.problems import exact, white_rows
 
-CORRELATION, SHOWN, DROP, MASKS = 0.9, 4, 0.3, 200
+CORRELATION = 0.9
+SHOWN = 4
+DROP = 0.3
+MASKS = 200
 
 
 def run(figure: Figure) -> Iterator[Comparison]:

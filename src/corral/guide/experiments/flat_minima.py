@@ -20,7 +20,10 @@ from corral.guide.drawing import (
 from corral.guide.experiments.fitting import SETTLED, copies, fresh_seed, margin, weight_path
 from corral.guide.experiments.problems import exact
 
-START, NOISE, RUNS, STEPS = 3.0, 0.3, 32, 1200
+START = 3.0
+NOISE = 0.3
+RUNS = 32
+STEPS = 1200
 
 
 def run(figure: Figure) -> Iterator[Comparison]:

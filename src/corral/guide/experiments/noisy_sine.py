@@ -4,8 +4,10 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor, nn
 
-ROWS, NOISE = 20, 0.4
-X, GRID = torch.linspace(-3, 3, ROWS)[:, None], torch.linspace(-3, 3, 200)[:, None]
+ROWS = 20
+NOISE = 0.4
+X = torch.linspace(-3, 3, ROWS)[:, None]
+GRID = torch.linspace(-3, 3, 200)[:, None]
 
 
 def truth(x: Tensor) -> Tensor:

@@ -11,7 +11,11 @@ from corral.guide.drawing import BLUE, GREY, ORANGE, theory_and_measurement, the
 from corral.guide.experiments.fitting import SETTLED, copies, margin, zero_linear
 from corral.guide.experiments.problems import strengths_between, white_rows
 
-ROWS, FEATURES, PROBLEMS, SPREAD, OFFSET = 40, 30, 200, 0.2, 3.0
+ROWS = 40
+FEATURES = 30
+PROBLEMS = 200
+SPREAD = 0.2
+OFFSET = 3.0
 
 
 def run(figure: Figure) -> Iterator[Comparison]:

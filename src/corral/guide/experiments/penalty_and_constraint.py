@@ -18,7 +18,9 @@ from corral.guide.experiments.fitting import (
 )
 from corral.guide.experiments.problems import exact, valley
 
-STRENGTH, LOOSE_RADIUS, UNSTABLE_RATE = 0.5, 3.0, 1.2
+STRENGTH = 0.5
+LOOSE_RADIUS = 3.0
+UNSTABLE_RATE = 1.2
 
 
 def run(figure: Figure) -> Iterator[Comparison]:

@@ -13,7 +13,10 @@ from corral.guide.drawing import BLUE, GREY, ORANGE, theory_and_measurement, the
 from corral.guide.experiments.fitting import copies, fresh_seed, margin, predict
 from corral.guide.experiments.problems import white_rows
 
-ROWS, FEATURES, NOISE, REPEATS = 50, 20, 0.4, 16
+ROWS = 50
+FEATURES = 20
+NOISE = 0.4
+REPEATS = 16
 COUNTS = (1, 2, 3, 4, 6)
 TASKS = [f"task {number}" for number in range(max(COUNTS))]
 

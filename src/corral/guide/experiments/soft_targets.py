@@ -12,7 +12,9 @@ from corral.guide.drawing import BLUE, GREEN, ORANGE, theory_and_measurement, th
 from corral.guide.experiments.fitting import SETTLED, copies, weight_path, zero_linear
 from corral.guide.experiments.problems import exact, strengths_between
 
-CLASSES, STEPS, RATE = 5, 1000, 1.0
+CLASSES = 5
+STEPS = 1000
+RATE = 1.0
 
 
 def run(figure: Figure) -> Iterator[Comparison]:

@@ -12,7 +12,11 @@ from corral.guide.comparisons import Comparison, above, close
 from corral.guide.drawing import bands, show_image
 from corral.guide.experiments.fitting import fresh_seed, predict
 
-HEIGHT, WIDTH, UNITS, USED, STRENGTH = 9, 5, 16, 2, 0.15
+HEIGHT = 9
+WIDTH = 5
+UNITS = 16
+USED = 2
+STRENGTH = 0.15
 PIXELS = HEIGHT * WIDTH
 ACTIVE = 0.05  # a twentieth of the faintest stroke
 

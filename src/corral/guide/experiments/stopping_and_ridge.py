@@ -12,8 +12,12 @@ from corral.guide.drawing import BLUE, GREY, ORANGE, PURPLE
 from corral.guide.experiments.fitting import SETTLED, linear_path, zero_linear
 from corral.guide.experiments.problems import strengths_between, valley
 
-RATE, STEPS, SHOWN = 0.05, 600, 20
-ROWS, FEATURES, EPOCHS = 40, 36, 200
+RATE = 0.05
+STEPS = 600
+SHOWN = 20
+ROWS = 40
+FEATURES = 36
+EPOCHS = 200
 
 
 def run(figure: Figure) -> Iterator[Comparison]:

@@ -15,7 +15,11 @@ from corral.guide.experiments.digits import off_centre_digits
 from corral.guide.experiments.fitting import SETTLED, linear_path
 from corral.guide.experiments.problems import Quadratic, exact, strengths_between
 
-SIDE, SMALL, LARGE, SHOWN, LABELLED = 64, 8, 35, 4, 200
+SIDE = 64
+SMALL = 8
+LARGE = 35
+SHOWN = 4
+LABELLED = 200
 
 
 def run(figure: Figure) -> Iterator[Comparison]:

@@ -12,7 +12,10 @@ from corral.guide.drawing import BLUE, GREY, ORANGE, theory_and_measurement, the
 from corral.guide.experiments.fitting import SETTLED, copies, weight_path, zero_linear
 from corral.guide.experiments.problems import exact, strengths_between
 
-FEW, MANY, ALONE, SHOWN = 1, 9, (2.0, 1.0), 5
+FEW = 1
+MANY = 9
+ALONE = (2.0, 1.0)
+SHOWN = 5
 
 
 class _Pair(nn.Module):

@@ -14,8 +14,11 @@ from corral.guide.drawing import BLUE, GREY, ORANGE, theory_and_measurement, the
 from corral.guide.experiments.fitting import SETTLED, copies, linear_path, weight_path
 from corral.guide.experiments.problems import exact, strengths_between
 
-STRENGTH, STEPS, RATE = 0.01, 1000, 2.0
-ROWS, FEATURES = 5, 20
+STRENGTH = 0.01
+STEPS = 1000
+RATE = 2.0
+ROWS = 5
+FEATURES = 20
 
 
 def run(figure: Figure) -> Iterator[Comparison]:

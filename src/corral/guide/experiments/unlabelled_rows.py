@@ -12,7 +12,10 @@ from corral.guide.drawing import BLUE, GREY, ORANGE
 from corral.guide.experiments.fitting import STANDARD_ERRORS, copies, fresh_seed, predict, zero_linear
 from corral.guide.experiments.problems import exact
 
-LENGTH, THICKNESS, ROWS, TEST_ROWS = 1.2, 0.25, 256, 10_000
+LENGTH = 1.2
+THICKNESS = 0.25
+ROWS = 256
+TEST_ROWS = 10_000
 
 
 def run(figure: Figure) -> Iterator[Comparison]:
