@@ -173,12 +173,17 @@ def test_the_first_call_equals_later_ones_and_each_members_own():
     assert_close(together.data_loss[1], first)
 
 
-def test_finding_the_sites_leaves_inputs_and_statistics_as_one_pass_would():
+@pytest.mark.parametrize(
+    ("middle", "passes"), [(nn.Identity(), 1), (nn.TransformerEncoderLayer(4, 1, 4).double(), 2)]
+)
+def test_only_a_possible_transformer_gets_a_further_pass_which_changes_nothing(middle, passes):
     model = nn.Sequential(
-        nn.LeakyReLU(0.5, inplace=True), nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)
+        nn.LeakyReLU(0.5, inplace=True), nn.Linear(2, 4), nn.BatchNorm1d(4), middle, nn.Linear(4, 1)
     )
-    x = -torch.ones(3, 2)
+    x, seen = -torch.ones(3, 2), []
+    model.register_forward_hook(lambda _, args, output: seen.append(output))
     corral.Objective(model, corral.Dropout(0.5), "mse")(x, torch.zeros(3))
+    assert len(seen) == passes
     assert (x == -0.5).all()
     assert model[2].num_batches_tracked == 1
     assert all(layer.training for layer in model.modules())

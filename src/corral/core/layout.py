@@ -23,6 +23,7 @@ from corral.core.randomness import RandomState
 from corral.core.selectors import ActivationSite, dense_inputs, dense_layers
 from corral.core.trees import Tree, map_tensors, tensors
 
+_LAYERS_IN_A_BLOCK = 4  # two for attention, and two for the feed-forward branch
 _SUMS = {"add", "radd", "iadd", "addcmul"}
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d", "conv3d"}
 _ATTENTION = ("softmax", "attention", "attn")  # parts of the names of torch's and flash attention's kernels
@@ -47,19 +48,37 @@ class Layout:
     feed_forward: list[ActivationSite]
 
 
-def trace_layout(network: Network, x: Tree) -> Layout:
-    """Run the model once on ``x`` to find them."""
-    model, layers = network.layers, dense_layers(network.layers)
-    tracer = _Tracer(model, network.stacked)
+def may_be_transformer(model: nn.Module) -> bool:
+    """Whether it has attention, or a ``forward`` of its own over enough layers for a transformer's block."""
+    layers = dense_layers(model)
+    return any(isinstance(inner, nn.MultiheadAttention) for inner in model.modules()) or any(
+        not type(module).forward.__module__.startswith("torch.nn.")
+        and sum(inner in layers for inner in module.modules()) >= _LAYERS_IN_A_BLOCK
+        for module in model.modules()
+    )
+
+
+def rehearse_layout(network: Network, x: Tree) -> Layout:
+    """Find the layout in a pass of its own."""
+    with rehearsing(network.model), tracing(network) as tracer:
+        network(map_tensors(Tensor.clone, x), network.spare_buffers())  # a model may overwrite its input
+    return tracer.layout()
+
+
+@contextmanager
+def tracing(network: Network) -> Iterator["Tracer"]:
+    """Follow the pass that the block runs."""
+    model = network.layers
+    tracer = Tracer(model, network.stacked)
     with ExitStack() as stack:
         # Weights are marked only once the model runs, as until then others may be swapped in.
         stack.enter_context(model.register_forward_pre_hook(tracer.mark_weights))
-        for layer, name in layers.items():
-            hook = partial(tracer.record_call, name)
-            stack.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
-        with rehearsing(network.model), tracer:
-            network(map_tensors(Tensor.clone, x), network.spare_buffers())  # a model may overwrite its input
-    return tracer.layout(dense_inputs(model))
+        for layer, name in dense_layers(model).items():
+            before, after = tracer.record_input, partial(tracer.record_call, name)
+            stack.enter_context(layer.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+            stack.enter_context(layer.register_forward_hook(after, with_kwargs=True))
+        with tracer:
+            yield tracer
 
 
 @contextmanager
@@ -93,16 +112,21 @@ class _Flow(NamedTuple):
 class _LayerCall(NamedTuple):
     name: str
     layer: nn.Module
-    reads_raw_input: bool
     input_width: int
     width: int
 
 
-class _Tracer(TorchFunctionMode):
-    """Builds a pass's graph. Its nodes are inputs, weights, and what products, attention and layers give."""
+class Tracer(TorchFunctionMode):
+    """Builds a pass's graph. Its nodes are inputs, weights, and what products, attention and layers give.
+
+    Attributes:
+        reads_raw_input: For each dense layer that has been called, whether no weight matrix came before it.
+    """
 
     def __init__(self, model: nn.Module, stacked: bool) -> None:
         super().__init__()
+        self.reads_raw_input: dict[nn.Module, bool] = {}
+        self._inputs = dense_inputs(model)
         self._stacked = stacked
         self._matrices = {name for name, weight in model.named_parameters() if weight.ndim - stacked > 1}
         self._flows = WeakIdKeyDictionary()
@@ -137,16 +161,17 @@ class _Tracer(TorchFunctionMode):
             if name in self._matrices:
                 self._flows[weight] = self._new_node(_Flow(0, 0, learned=True))
 
+    def record_input(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        self.reads_raw_input.setdefault(layer, not self._flow(next(tensors((args, kwargs)))).learned)
+
     def record_call(self, name: str, layer: nn.Module, args: Any, kwargs: Any, output: Tree) -> None:
         first_input, first_output = next(tensors((args, kwargs))), next(tensors(output))
-        is_raw = not self._flow(first_input).learned
-        call = _LayerCall(name, layer, is_raw, first_input.size(-1), first_output.size(-1))
-        self._calls[len(self._upstream)] = call
-        self._flows[first_output] = self._new_node(self._flow(first_output))
+        flow = self._flows[first_output] = self._new_node(self._flow(first_output))
+        call = _LayerCall(name, layer, first_input.size(-1), first_output.size(-1))
+        self._calls[flow.direct.bit_length() - 1] = call
 
-    def layout(self, inputs: list[ActivationSite]) -> Layout:
-        raw = {call.layer for call in self._calls.values() if call.reads_raw_input}
-        hidden = [site for site in inputs if site.layer not in raw]
+    def layout(self) -> Layout:
+        hidden = [site for site in self._inputs if not self.reads_raw_input.get(site.layer)]
         if not self._attention_branches:
             return Layout(hidden, [], [])
         calls = sum(1 << node for node in self._calls)

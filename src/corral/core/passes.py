@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -12,7 +13,7 @@ from corral.core.backends import uncompiled
 from corral.core.bound import BoundRegularizer
 from corral.core.checkpointing import BlockRecorder, Edits, watching_blocks
 from corral.core.hooks import Hooks, Listener
-from corral.core.layout import trace_layout
+from corral.core.layout import Layout, may_be_transformer, rehearse_layout, tracing
 from corral.core.network import Network
 from corral.core.regularizer import Kind
 from corral.core.selectors import ActivationSite
@@ -102,12 +103,8 @@ class Passes:
                 activation = self.network.across_members(edit, activation)
         return activation
 
-    def _choose_default_sites(self, x: Tree) -> None:
+    def _settle_default_sites(self, guessing: Sequence[BoundRegularizer], layout: Layout) -> None:
         """Replace the guesses, which are layers' inputs, by the sites that suit the model's layout."""
-        guessing = [bound for bound in self.parts if any(s.side == "input" for s in bound.activation_sites)]
-        if not guessing:
-            return
-        layout = trace_layout(self.network, x)
         for bound in guessing:
             traced = getattr(bound.part, "traced_sites", None)
             sites = traced(layout) if traced else bound.activation_sites
@@ -119,14 +116,22 @@ class Passes:
 
     def _first_pass(self, x: Tree, substitutes: Mapping[str, Tensor], edits: Edits) -> Tree:
         """The first pass also settles the default sites, and refuses parts that never ran."""
-        self._choose_default_sites(x)
+        guessing = [bound for bound in self.parts if any(s.side == "input" for s in bound.activation_sites)]
+        # A branch is known only once it has been added, which is too late for this pass. Other models are
+        # traced as they run, so that their own hooks and state see no pass more than they expect.
+        if guessing and may_be_transformer(self.network.layers):
+            self._settle_default_sites(guessing, rehearse_layout(self.network, x))
+            guessing = []
         reached: set[ActivationSite] = set()
 
         def listen(index: int, activation: Tensor) -> Tensor:
-            reached.add(self._sites[index])
+            site = self._sites[index]
+            if tracer and site.side == "input" and tracer.reads_raw_input.get(site.layer):
+                return activation
+            reached.add(site)
             return self._listen(edits, index, activation)
 
-        with uncompiled():
+        with uncompiled(), tracing(self.network) if guessing else nullcontext() as tracer:
             output = self._run_with(x, substitutes, listen)
         for bound in self.parts:
             if reached.isdisjoint(bound.activation_sites):
@@ -138,6 +143,9 @@ class Passes:
                     CorralWarning,
                     stacklevel=2,
                 )
+        if tracer:
+            self._settle_default_sites(guessing, tracer.layout())
+            self.hooks.state.ran_last = True  # the new hooks answer for this pass's backward too
         self.sites_settled = True
         return output
 
