@@ -22,12 +22,6 @@ def one_gain(layer):
     return parametrizations.weight_norm(layer, dim=None)
 
 
-def shared_transposed(layer):
-    model = nn.Sequential(layer, nn.Linear(3, 4))
-    corral.share(model, "0", "1", transposed=True)
-    return model
-
-
 def weight_of(layer):
     with torch.no_grad():
         return (layer(torch.eye(4)) - layer.bias).T
@@ -73,7 +67,7 @@ def test_a_part_that_cannot_set_the_weight_is_refused(wrap, part):
 
 @pytest.mark.parametrize(
     "wrap",
-    [nn.utils.weight_norm, nn.utils.spectral_norm, parametrizations.spectral_norm, pruned, shared_transposed],
+    [nn.utils.weight_norm, nn.utils.spectral_norm, parametrizations.spectral_norm, pruned],
 )
 def test_what_cannot_be_stacked_is_refused(wrap):
     with pytest.raises(corral.CorralError, match="one at a time"):

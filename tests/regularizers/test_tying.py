@@ -80,10 +80,6 @@ JOURNEYS = {
 @pytest.mark.parametrize("journey", JOURNEYS)
 def test_sharing_survives(journey, transposed):
     original, x = autoencoder(transposed), torch.randn(8, 5)
-    if journey == "stack" and transposed:
-        with pytest.raises(corral.CorralError, match="one at a time"):
-            JOURNEYS[journey](original, transposed)
-        return
     model = JOURNEYS[journey](original, transposed)
     assert_close(model(x), original(x))
     before = model[0].weight.detach().clone()
@@ -91,6 +87,14 @@ def test_sharing_survives(journey, transposed):
     assert not torch.equal(model[0].weight, before)
     assert torch.equal(model[2].weight, model[0].weight.T if transposed else model[0].weight)
     assert len(list(model.parameters())) == 3
+
+
+def test_a_stack_that_shares_a_transposed_weight_trains_as_its_members_do_alone():
+    models, x = [autoencoder(True), autoencoder(True)], torch.randn(2, 8, 5)
+    recipe = corral.Recipe(corral.Dropout(0.2), corral.WeightNoise(0.1))
+    together = trained(corral.Stack(models), recipe, x, x, loss="mse")
+    alone = trained(models[1], recipe, x[1], x[1], loss="mse", seed=1)
+    assert_close({key: together[f"template.{key}"][1] for key in alone}, alone)
 
 
 @pytest.mark.parametrize("transposed", [False, True])

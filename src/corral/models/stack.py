@@ -1,7 +1,6 @@
 """Any modules of one shape as a population."""
 
 import copy
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from corral.core import Population
-from corral.core._torch import SpectralNorm, parameter_table
+from corral.core._torch import SpectralNorm
 from corral.errors import CorralError
 
 
@@ -89,8 +88,6 @@ def _why_unstackable(layer: nn.Module) -> str | None:
     stored = [name.rpartition("_")[0] for name, _ in layer.named_parameters(recurse=False)]
     if isinstance(layer, SpectralNorm) or any(isinstance(vars(layer).get(name), Tensor) for name in stored):
         return "layers that are pruned, spectral-normed or under nn.utils.weight_norm"
-    if type(parameter_table(layer)) not in (dict, OrderedDict):
-        return "layers that share a transposed weight"
     return None
 
 
