@@ -22,11 +22,14 @@ nav:
       - regularizers.md
       - training.md
       - search.md
+      - fine-tuning.md
+      - validation.md
       - report.md
       - frameworks.md
   - Without a model:
       - estimators.md
       - tables.md
+      - files.md
       - images.md
       - command-line.md
       - saved-models.md

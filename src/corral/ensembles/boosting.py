@@ -136,7 +136,7 @@ def _additive(
         )
         members.append(member)
         so_far = so_far + steps[-1] * change
-        yield Stages(members, outputs.loss, torch.tensor(steps, dtype=torch.float64), offset)
+        yield Stages(members, outputs.loss, torch.tensor(steps, dtype=torch.float64, device="cpu"), offset)
 
 
 @torch.enable_grad()

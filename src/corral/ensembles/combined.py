@@ -44,7 +44,9 @@ class Ensemble(nn.Module):
         super().__init__()
         check_models(members)
         self.members, self.outputs = nn.ModuleList(members), Outputs(loss)
-        values = torch.as_tensor([1.0] * len(members) if weights is None else weights, dtype=torch.float64)
+        values = torch.as_tensor(
+            [1.0] * len(members) if weights is None else weights, dtype=torch.float64, device="cpu"
+        )
         if values.shape != (len(members),) or not self._allows(values):
             raise CorralError(
                 f"Expected a finite weight for each of {len(members)} members, none negative and not all "

@@ -50,7 +50,9 @@ def check_count(name: str, value: int, least: int = 1) -> None:
 
 def member_seeds(seed: int, count: int) -> list[int]:
     """Unrelated seeds, so that the ensembles of seeds 0 and 1 have no member in common."""
-    return torch.randint(2**62, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+    return torch.randint(
+        2**62, (count,), generator=torch.Generator().manual_seed(seed), device="cpu"
+    ).tolist()
 
 
 def train_members(

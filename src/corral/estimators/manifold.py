@@ -136,7 +136,9 @@ class ManifoldTangentClassifier(ClassifierMixin, BaseEstimator):
         return self._project(read_rows(self, X, fitting=False))
 
     def _find_components(self, rows: np.ndarray) -> None:
-        sample = torch.tensor(rows[:: math.ceil(rows.size / _SAMPLE_CELLS)], dtype=torch.float64)
+        sample = torch.tensor(
+            rows[:: math.ceil(rows.size / _SAMPLE_CELLS)], dtype=torch.float64, device="cpu"
+        )
         self.mean_ = sample.mean(0).numpy()
         _, values, directions = torch.linalg.svd(sample - sample.mean(0), full_matrices=False)
         self.components_ = directions[: self.n_components].numpy().copy()

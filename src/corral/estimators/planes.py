@@ -46,7 +46,10 @@ def squared_distances(queries: Planes, stored: Planes, near: Tensor, ridge: floa
     rest = (
         own_stored[..., 1:] - products[..., 1:, 0] - (cosines * along_query[..., None, :]).sum(-1) / diagonal
     )
-    schur = diagonal * torch.eye(cosines.shape[-2], dtype=cosines.dtype) - cosines @ cosines.mT / diagonal
+    schur = (
+        diagonal * torch.eye(cosines.shape[-2], dtype=cosines.dtype, device=cosines.device)
+        - cosines @ cosines.mT / diagonal
+    )
     return one_sided - (rest * torch.linalg.solve(schur, rest[..., None])[..., 0]).sum(-1)
 
 

@@ -94,7 +94,9 @@ class TangentDistanceClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Each class's share of the votes."""
         _, places = self._nearest(X)
-        votes = 1 + 1e-9 * 0.5 ** torch.arange(self.n_neighbors, dtype=torch.float64)  # to break ties
+        votes = 1 + 1e-9 * 0.5 ** torch.arange(
+            self.n_neighbors, dtype=torch.float64, device="cpu"
+        )  # to break ties
         totals = votes.new_zeros(len(places), len(self.classes_))
         return (
             totals.scatter_add_(1, self._labels[places], votes.expand(places.shape)) / votes.sum()
@@ -115,7 +117,9 @@ class TangentDistanceClassifier(ClassifierMixin, BaseEstimator):
         )
         found = []
         for start in range(0, len(queries), size):
-            planes = self._find_planes(torch.tensor(queries[start : start + size], dtype=points.dtype), True)
+            planes = self._find_planes(
+                torch.tensor(queries[start : start + size], dtype=points.dtype, device="cpu"), True
+            )
             near = torch.addmm(squares, planes.vectors[:, 0], points.T, alpha=-2).topk(count, largest=False)[
                 1
             ]
@@ -127,7 +131,7 @@ class TangentDistanceClassifier(ClassifierMixin, BaseEstimator):
     def _find_planes(self, rows: Tensor, with_tangents: bool) -> Planes:
         points, tangents = self._as_inputs(rows), None
         if with_tangents and callable(self.tangents):
-            tangents = torch.as_tensor(self.tangents(points), dtype=rows.dtype).detach()
+            tangents = torch.as_tensor(self.tangents(points), dtype=rows.dtype, device="cpu").detach()
             if tangents.ndim < 3 or len(tangents) != len(rows) or tangents[0, 0].numel() != rows.shape[1]:
                 raise CorralError(
                     f"tangents must give [batch, tangents, ...] for inputs {list(points.shape)}, but gave "
