@@ -58,11 +58,11 @@ def test_samme_ends_at_a_perfect_member_and_refuses_one_at_chance(exact):
 @pytest.mark.parametrize(("loss", "outputs"), [("cross_entropy", 3), ("binary_cross_entropy", 1)])
 def test_weak_networks_add_up_to_a_stronger_one(method, loss, outputs):
     x, y = classes(200, count=max(outputs, 2))
-    gappy = y.index_fill(0, torch.arange(10), -100)
+    incomplete = y.index_fill(0, torch.arange(10), -100)
 
     def errors(rounds):
         options = {"method": method, "loss": loss, "epochs": 25, "batch_size": 200, "lr": 0.1}
-        output = corral.boost(perceptron(outputs, 2), (x, gappy), rounds=rounds, **options)(x)
+        output = corral.boost(perceptron(outputs, 2), (x, incomplete), rounds=rounds, **options)(x)
         return ((output.argmax(1) if outputs > 1 else output[:, 0] > 0) != y)[10:].sum()
 
     assert errors(8) < 0.8 * errors(1)

@@ -13,9 +13,9 @@ import pandas as pd
 if TYPE_CHECKING:
     import pyarrow as pa
 
-GAP_MARKERS = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "\\n"})
+MISSING_MARKERS = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "\\n"})
 # These can be real categories, so they mean a missing value only among numbers and dates.
-MEASUREMENT_GAP_MARKERS = GAP_MARKERS | {
+MISSING_NUMBER_MARKERS = MISSING_MARKERS | {
     *("none", "nil", "missing", "unknown", "n.a.", "-", "--", "---", ".", ".."),
     *("#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),
 }

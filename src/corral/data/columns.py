@@ -10,7 +10,7 @@ import pandas as pd
 
 from corral.data import dates
 from corral.data.cells import bare_key, cell_text, distinct_texts, fold, level_key, tidy
-from corral.data.features import FIRST_LEVEL_CODE, GAP_CODE, RARE_CODE
+from corral.data.features import FIRST_LEVEL_CODE, MISSING_CODE, RARE_CODE
 from corral.data.numerals import decimal_shown, is_numeric, read_numbers, without_unit
 from corral.data.spelling import TRUTH_WORDS, Parsed, Spelling, as_float
 from corral.errors import CorralError
@@ -127,8 +127,8 @@ class Column:
     def code(self, text: str, spelling: Spelling) -> int:
         key = level_key(text)
         code = self._codes_by_key.get(MATCHINGS[self.matching](text))
-        if key in spelling.category_gaps and (code is None or key in map(level_key, spelling.na_values)):
-            return GAP_CODE
+        if key in spelling.missing_categories and (code is None or key in map(level_key, spelling.na_values)):
+            return MISSING_CODE
         return code or self._codes_by_value.get(_value_of(key), RARE_CODE)
 
     @cached_property
@@ -148,7 +148,7 @@ class Column:
         index, texts = distinct_texts(cells)
         flags = np.full((len(texts), len(self.words)), np.nan)
         for row, text in enumerate(texts):
-            if (key := fold(text)) not in spelling.category_gaps:
+            if (key := fold(text)) not in spelling.missing_categories:
                 present = words_in(key)
                 flags[row] = [word in present for word in self.words]
         return flags[index]
@@ -177,7 +177,7 @@ def _read_vectors(cells: pd.Series, width: int, spelling: Spelling) -> Parsed:
         if (vector := as_vector(cell)) is not None and len(vector) == width:
             values[row] = vector
         else:
-            unreadable[row] = level_key(cell_text(cell)) not in spelling.measurement_gaps
+            unreadable[row] = level_key(cell_text(cell)) not in spelling.missing_numbers
     return Parsed(values, unreadable)
 
 

@@ -236,7 +236,7 @@ def _from_ticks(ticks: np.ndarray) -> Parsed:
 def _read_each(column: pd.Series, spelling: Spelling, read: Callable[[str], float | None]) -> Parsed:
     index, texts = distinct_texts(column)
     keys = map(level_key, texts)
-    seconds = [np.nan if key in spelling.measurement_gaps else read(key) for key in keys]
+    seconds = [np.nan if key in spelling.missing_numbers else read(key) for key in keys]
     unreadable = np.array([value is None for value in seconds])
     return Parsed(np.array(seconds, dtype=np.float64)[index], unreadable[index])
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from corral.data.cells import spread_rows
-from corral.data.features import GAP_CODE, Features
+from corral.data.features import MISSING_CODE, Features
 from corral.data.schema import Schema
 from corral.data.splits import row_hashes
 from corral.data.targets import Target
@@ -37,7 +37,7 @@ def diagnose(schema: Schema, features: Features, target: Target) -> list[Finding
     if len(rows) < _MIN_ROWS or width == 0:
         return []
     sample, values = features[rows], target.values[rows]
-    codes = np.where(sample.codes == GAP_CODE, np.nan, sample.codes)
+    codes = np.where(sample.codes == MISSING_CODE, np.nan, sample.codes)
     table = np.hstack([sample.numbers, codes], dtype=np.float32)
     names = [*schema.number_sources, *schema.category_names]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import pandas as pd
 
-from corral.data.cells import MEASUREMENT_GAP_MARKERS, distinct_texts, fold
+from corral.data.cells import MISSING_NUMBER_MARKERS, distinct_texts, fold
 from corral.data.headers import FIGURE, MAX_EDGE_ROWS
 from corral.data.numerals import decimal_shown, read_numbers
 from corral.data.spelling import Spelling
@@ -59,7 +59,7 @@ def _shapes(cells: pd.Series) -> np.ndarray:
     index, texts = distinct_texts(cells)
     shapes = [
         ""
-        if text in MEASUREMENT_GAP_MARKERS
+        if text in MISSING_NUMBER_MARKERS
         else _NUMBER
         if FIGURE.fullmatch(text)
         else _DIGITS.sub("0", text)

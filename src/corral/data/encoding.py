@@ -55,7 +55,7 @@ class Encoder:
         centre, scale: Standardise each of them after clipping.
         edges: For each binned column, the edges between its bins, padded with infinity.
         ranks: For each of its bins, the normal quantile of the rank of its rows, standardised.
-        gappy: The numeric columns that get a flag for missing values.
+        incomplete: The numeric columns that get a flag for missing values.
         flagged: [2, flags]: the categorical column and the code of each other flag.
         embedded: [2, columns]: the index and the number of codes of each column with many levels.
     """
@@ -65,7 +65,7 @@ class Encoder:
     scale: np.ndarray
     edges: np.ndarray
     ranks: np.ndarray
-    gappy: np.ndarray
+    incomplete: np.ndarray
     flagged: np.ndarray
     embedded: np.ndarray
 
@@ -81,15 +81,21 @@ class Encoder:
             edges[column, : len(own_edges)], ranks[column, : len(own_ranks)] = own_edges, own_ranks
         clipped = _soft_clip(np.nan_to_num(sample[:, order]))
         scale = _SPREAD / np.maximum(clipped.std(axis=0), _LEAST_DEVIATION)
-        gappy = np.flatnonzero(np.isnan(features.numbers).any(axis=0))
+        incomplete = np.flatnonzero(np.isnan(features.numbers).any(axis=0))
         return cls(
-            order, clipped.mean(axis=0), scale, edges, ranks, gappy, *_split_levels(features, cardinalities)
+            order,
+            clipped.mean(axis=0),
+            scale,
+            edges,
+            ranks,
+            incomplete,
+            *_split_levels(features, cardinalities),
         )
 
     @cached_property
     def layout(self) -> Layout:
         bin_counts = np.isfinite(self.edges).sum(axis=1) + 1
-        flags = len(self.gappy) + self.flagged.shape[1]
+        flags = len(self.incomplete) + self.flagged.shape[1]
         return Layout(len(self.order), flags, bin_counts.tolist(), self.ranks, self.embedded[1].tolist())
 
     @cached_property
@@ -101,7 +107,7 @@ class Encoder:
         """[categorical columns, codes]: the flag that each code raises. The last code stands for the rest."""
         columns, codes = self.flagged
         flags = np.full((columns.max(initial=-1) + 1, codes.max(initial=0) + 2), self.layout.flags)
-        flags[columns, codes] = len(self.gappy) + np.arange(len(codes))
+        flags[columns, codes] = len(self.incomplete) + np.arange(len(codes))
         return flags
 
     def apply(self, features: Features) -> Encoded:
@@ -139,7 +145,7 @@ class Encoder:
         raised = self._flag_of_code[np.arange(columns), np.minimum(codes[:, :columns], limit - 1)]
         flags = np.zeros((len(codes), self.layout.flags + 1), bool)  # the spare one takes codes with no flag
         flags[np.arange(len(codes))[:, None], raised] = True
-        flags[:, : len(self.gappy)] = missing[:, self.gappy]
+        flags[:, : len(self.incomplete)] = missing[:, self.incomplete]
         return flags[:, :-1]
 
 

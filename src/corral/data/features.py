@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-GAP_CODE = 0
+MISSING_CODE = 0
 RARE_CODE = 1
 FIRST_LEVEL_CODE = 2
 

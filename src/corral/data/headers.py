@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from corral.data.cells import MEASUREMENT_GAP_MARKERS, cell_text, fold, quoted, tidy
+from corral.data.cells import MISSING_NUMBER_MARKERS, cell_text, fold, quoted, tidy
 from corral.data.frames import match_columns
 from corral.data.spelling import as_float
 from corral.errors import CorralError
@@ -51,7 +51,7 @@ def find_heading(
     if not (filled := cells != "").any():
         raise empty_file(path)
     figure = np.vectorize(lambda cell: bool(FIGURE.fullmatch(cell)), [bool])(cells)
-    word = ~figure & ~np.vectorize(MEASUREMENT_GAP_MARKERS.__contains__, [bool])(cells)
+    word = ~figure & ~np.vectorize(MISSING_NUMBER_MARKERS.__contains__, [bool])(cells)
 
     occupied = np.flatnonzero(filled.any(axis=1))
     body = occupied[min(len(occupied) // 2, MAX_EDGE_ROWS) :]

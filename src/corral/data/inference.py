@@ -58,12 +58,12 @@ def guess_kind(cells: pd.Series, spelling: Spelling) -> Kind:
         return "vector"
     texts = distinct_texts(probe)[1]
     if not re.search(r"\d", "".join(texts)):
-        words = {level_key(text) for text in texts} - spelling.measurement_gaps
+        words = {level_key(text) for text in texts} - spelling.missing_numbers
         if words:
             return "number" if words <= TRUTH_WORDS.keys() else "category"
         # Nothing but missing values: look at whatever else the column has.
         index, texts = distinct_texts(cells)
-        rest = cells[np.array([level_key(text) not in spelling.measurement_gaps for text in texts])[index]]
+        rest = cells[np.array([level_key(text) not in spelling.missing_numbers for text in texts])[index]]
         return guess_kind(rest, spelling) if len(rest) else "category"
     readers: dict[Kind, Callable] = {
         "number": read_numbers,

@@ -102,7 +102,7 @@ def _read_decorated(text: "pa.Array", mark: str, spelling: Spelling) -> Parsed:
     keys = [level_key(word) for word in text.to_pylist()]
     values[pending] = [_WORDS.get(key, np.nan) for key in keys]
     unreadable = np.zeros(len(values), bool)
-    unreadable[pending] = [key not in _WORDS and key not in spelling.measurement_gaps for key in keys]
+    unreadable[pending] = [key not in _WORDS and key not in spelling.missing_numbers for key in keys]
     return Parsed(values, unreadable)
 
 

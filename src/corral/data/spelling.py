@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.data.cells import GAP_MARKERS, MEASUREMENT_GAP_MARKERS, cell_text, level_key
+from corral.data.cells import MISSING_MARKERS, MISSING_NUMBER_MARKERS, cell_text, level_key
 from corral.errors import CorralError
 
 TRUTH_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
@@ -30,14 +30,14 @@ class Spelling:
             raise CorralError(f"The decimal mark is '.' or ',', but got {self.decimal!r}. Pass one of those.")
 
     @cached_property
-    def category_gaps(self) -> frozenset[str]:
+    def missing_categories(self) -> frozenset[str]:
         """The keys that mean a missing value in any column."""
-        return GAP_MARKERS | {level_key(marker) for marker in self.na_values}
+        return MISSING_MARKERS | {level_key(marker) for marker in self.na_values}
 
     @cached_property
-    def measurement_gaps(self) -> frozenset[str]:
+    def missing_numbers(self) -> frozenset[str]:
         """The keys that mean a missing value among numbers or dates."""
-        return self.category_gaps | MEASUREMENT_GAP_MARKERS
+        return self.missing_categories | MISSING_NUMBER_MARKERS
 
     def missing_among(self, texts: Collection[str], *, declared: bool) -> frozenset[str]:
         """The keys that mean a missing value among these categories, which a dtype may have `declared`."""
@@ -45,11 +45,11 @@ class Spelling:
         if declared:
             return given
         for marker in _CODES_SPELLED_LIKE.keys() & texts:
-            others = [text for text in texts if level_key(text) not in self.category_gaps]
+            others = [text for text in texts if level_key(text) not in self.missing_categories]
             n_alike = sum(bool(re.fullmatch(_CODES_SPELLED_LIKE[marker], text)) for text in others)
             if n_alike >= 0.9 * len(others) and not set(map(level_key, others)) <= TRUTH_WORDS.keys():
-                return (self.category_gaps - {"na"}) | given
-        return self.category_gaps
+                return (self.missing_categories - {"na"}) | given
+        return self.missing_categories
 
     def blank_markers(self, values: np.ndarray) -> np.ndarray:
         """The values with numeric markers, such as -200, replaced by NaN."""

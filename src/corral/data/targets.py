@@ -205,9 +205,9 @@ def _labels(cells: pd.Series, spelling: Spelling, known: Sequence[str]) -> Targe
     numeric = not numbers.unreadable.any() and any(text[-1:].isdigit() for text in written)
     missing = spelling.missing_among(written, declared=isinstance(cells.dtype, pd.CategoricalDtype))
     if known:
-        missing = spelling.category_gaps - set(map(level_key, known))
+        missing = spelling.missing_categories - set(map(level_key, known))
     if numeric:
-        missing = spelling.measurement_gaps
+        missing = spelling.missing_numbers
     written = Counter({text: count for text, count in written.items() if level_key(text) not in missing})
     key = label_key(known or written)
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
@@ -221,7 +221,7 @@ def _labels(cells: pd.Series, spelling: Spelling, known: Sequence[str]) -> Targe
     classes = tuple(label for label in dict.fromkeys([*known, *values[order]]) if label is not None)
     merged = [text for key, counts in spellings.items() for text in counts if text != labels[key]]
     lone = [labels[key] for key, counts in spellings.items() if counts.total() == 1 and not known]
-    kept = [label for label in classes if level_key(label) in spelling.category_gaps]
+    kept = [label for label in classes if level_key(label) in spelling.missing_categories]
     remarks = [f"merged {quoted(merged)} into the commonest spelling"] if merged else []
     remarks += [f"only one row has {quoted(lone)}"] if lone else []
     remarks += [f"{quoted(kept)} is a class unless --na-value names it"] if kept else []

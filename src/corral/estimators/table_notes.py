@@ -14,7 +14,7 @@ import pandas as pd
 
 from corral.data.cells import counted, quoted, spread_rows
 from corral.data.diagnostics import diagnose
-from corral.data.features import GAP_CODE, Features
+from corral.data.features import MISSING_CODE, Features
 from corral.data.frames import is_unnamed
 from corral.data.schema import Schema
 from corral.data.targets import Target, label_key
@@ -100,7 +100,9 @@ class InputCheck:
             self._examples.setdefault(name, (self._rows + row, text))
         self._rows += len(features)
         numbers, (low, high) = features.numbers, self._schema.scaling.scaled_range
-        self._present += np.append((~np.isnan(numbers)).sum(axis=0), (features.codes != GAP_CODE).sum(axis=0))
+        self._present += np.append(
+            (~np.isnan(numbers)).sum(axis=0), (features.codes != MISSING_CODE).sum(axis=0)
+        )
         self._in_range += ((numbers >= low) & (numbers <= high)).sum(axis=0)
 
     def warnings(self, *, quote: bool = True) -> list[str]:

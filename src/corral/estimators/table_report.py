@@ -119,5 +119,5 @@ def _target(model: TableModel, reader: TableReader, rows: np.ndarray) -> finding
 
 def _input_names(schema: Schema, encoder: Encoder) -> list[str]:
     """The column behind each number and each flag that the network reads."""
-    numbers = [schema.number_sources[index] for index in (*encoder.order, *encoder.gappy)]
+    numbers = [schema.number_sources[index] for index in (*encoder.order, *encoder.incomplete)]
     return numbers + [schema.category_names[index] for index in encoder.flagged[0]]
