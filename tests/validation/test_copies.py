@@ -52,6 +52,12 @@ def test_rows_with_different_codes_or_targets_are_different_cases():
     assert row_structure(np.c_[numbers, doses], targets=doses).units.tolist() == own.tolist()
 
 
+def test_rows_of_one_category_are_not_copies_when_it_is_also_read_as_a_number():
+    noise = np.random.default_rng(3).normal(size=len(SOURCE))
+    units = row_structure(np.c_[SOURCE, noise], SOURCE[:, None], targets=copied()[1]).units
+    assert units.tolist() == list(range(len(SOURCE)))
+
+
 RNG = np.random.default_rng(0)
 ORDINARY = {
     "line": RNG.random((2000, 1)),

@@ -11,6 +11,7 @@ from corral.validation.targets import target_vectors
 _SAMPLE_ROWS = 10_000
 _SAMPLE_CELLS = 2_000_000
 _MOST_SERIAL_COLUMNS = 2
+_FEWEST_SHARED_COLUMNS = 4  # rows that share fewer are one category, not copies
 _SERIAL_DISTINCT_SHARE = 0.95
 _FEWEST_SERIAL_COPIES = 5
 _TIMES_CHANCE = 10  # how many times as often as by chance rows must coincide to count as copies
@@ -89,7 +90,9 @@ def _serial_pairs(numbers: np.ndarray, codes: np.ndarray, rows: np.ndarray) -> t
         counts[candidates] = [_count_distinct(numbers[:, column][rows]) for column in candidates]
     most_varied = np.argsort(-counts, kind="stable").tolist()
 
-    for n_serial in range(1, min(len(candidates), _MOST_SERIAL_COLUMNS, len(counts) - 2) + 1):
+    for n_serial in range(
+        1, min(len(candidates), _MOST_SERIAL_COLUMNS, len(counts) - _FEWEST_SHARED_COLUMNS) + 1
+    ):
         serial, witness = most_varied[:n_serial], most_varied[n_serial]
         if counts[witness] == len(rows):
             continue
