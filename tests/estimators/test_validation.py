@@ -61,7 +61,7 @@ def test_random_labels_show_no_gain_over_a_constant():
 def test_groups_are_held_out_whole():
     rng = np.random.default_rng(0)
     groups = np.arange(400) // 10
-    X, y = rng.normal(size=(40, 5))[groups] + rng.normal(size=(400, 5)) / 100, rng.normal(size=40)[groups]
+    X, y = rng.normal(size=(40, 5))[groups] + rng.normal(size=(400, 5)) / 5, rng.normal(size=40)[groups]
     estimator = corral.CorralRegressor("fast", random_state=0)
     assert estimator.fit(X, y).scores_["y"].skill > 0.8
     assert estimator.fit(X, y, groups=groups).scores_["y"].skill < 0.2

@@ -22,6 +22,7 @@ from corral.estimators.table_format import TableModel
 from corral.families.table import SNAPSHOT_MARKS, TableFamily
 from corral.families.table_presets import PORTFOLIOS, configs_for, portfolio_for
 from corral.models.heads import Classification, Regression, Task
+from corral.report.wording import number
 from corral.training.budget import Budget
 from corral.training.hardware import choose_device
 from corral.training.parallel import count_workers
@@ -102,15 +103,17 @@ def train_table(
     if dependence is not None:
         strict = dependence.structure(structure)
         strict_splits = _thinned(splits_of(strict, folds, portfolio.members, seed), outputs)
-        runs.append((configs[0], OutOfFold(family, strict_splits, strict.independent_units)))
+        # A network whose embeddings learn fast memorises the most, so it shows the difference best.
+        probe = max(range(len(configs)), key=lambda at: (configs[at].settings.lookup_lr, -configs[at].steps))
+        runs.append((configs[probe], OutOfFold(family, strict_splits, strict.independent_units)))
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
         trained = _train(estimator, runs, portfolio.variants, seed, budget, checkpoint)
         if configs and not any(trained) and not budget.interrupted:
             raise CorralError("Training diverged for every recipe. Weaken the recipe, or leave it out.")
         predictor, scores = select_ensemble(out_of_fold, configs, trained[: len(configs)], predicting)
         warning = None
-        if dependence is not None and trained[0] and trained[-1]:
-            warning = _flattery(dependence, (out_of_fold, trained[0]), (runs[-1][1], trained[-1]))
+        if dependence is not None and trained[probe] and trained[-1]:
+            warning = _flattery(dependence, (out_of_fold, trained[probe]), (runs[-1][1], trained[-1]))
     names, classes = [each.name for each in answers.targets], [each.classes for each in answers.targets]
     model = TableModel(schema, encoder, predictor, names, classes, scores)
     notes = _describe_unlabelled(estimator, model, int(answers.unlabelled.sum()), configs)
@@ -233,7 +236,7 @@ def _flattery(dependence: Dependence, *runs: tuple[OutOfFold, Sequence[Candidate
     task = family.tasks[0]
 
     def figure(mean_loss: float) -> str:
-        return f"{task.loss_name} {task.from_mean_loss(mean_loss):.3g}"
+        return f"{task.loss_name} {number(task.from_mean_loss(mean_loss))}"
 
     return flattery_warning(dependence, *losses, figure=figure, weights=family.weights)
 
