@@ -87,3 +87,24 @@ def autoencoder():
 )
 def test_awkward_models_are_searched(make_model):
     assert quick(make_model, noisy(), lr=0.03).loss.value < 0.68
+
+
+def test_filters_train_under_muon_unless_a_part_needs_adams_steps():
+    def make_model():
+        return nn.Sequential(nn.Conv2d(2, 8, 2), nn.ReLU(), nn.Conv2d(8, 8, 2), nn.Flatten(), nn.Linear(8, 2))
+
+    x, y = noisy(columns=18)
+    run = partial(quick, make_model, (x.view(-1, 2, 3, 3), y), epochs=8)
+    found = run(space=corral.Space(corral.WeightDecay(0.1)))
+    assert found.settings["optimizer"] is corral.MuonAdam
+    assert found.loss.value < 0.6
+    assert "optimizer" not in run(space=corral.Space(corral.L1(1e-4)), epochs=1).settings
+
+
+def test_a_final_training_that_diverges_is_tried_again_at_a_lower_rate():
+    x, _ = noisy()
+    options = {"loss": "mse", "optimizer": torch.optim.SGD, "lr": (1e-4, 1e4), "space": corral.Space()}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(corral.tuning.study.Study, "run_race", lambda *_: None)
+        found = quick(partial(Perceptron, outputs=1), (10 * x, x[:, 0]), **options)
+    assert found.lr < 1

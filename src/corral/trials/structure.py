@@ -38,7 +38,7 @@ class RowArrays(NamedTuple):
     def structure(self, classes: bool | None, n_folds: int, **validation: Any) -> RowStructure:
         """``validation`` holds the user's ``groups``, ``times`` and ``embargo``."""
         numbers, codes = self.first.reshape(len(self.first), -1), None
-        if numbers.dtype.kind != "f":
+        if numbers.dtype.kind not in "fu":  # tokens; bytes are pixels
             numbers, codes = self.others, numbers
         elif self.others.size:
             numbers = np.hstack([numbers, self.others])

@@ -17,8 +17,13 @@ class Speed(NamedTuple):
     step: float
     snapshot: float
 
+    @property
+    def seconds_a_step(self) -> float:
+        """With room for the snapshots along the way."""
+        return 1.1 * self.step
+
     def seconds(self, steps: float) -> float:
-        return 1.1 * steps * self.step + self.snapshot
+        return steps * self.seconds_a_step + self.snapshot
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ def timed_plan(
     stacked: bool,
     runs_in_turn: Callable[[int], int],
     reach: int = 16,
+    fewest_steps: int = _FEWEST_STEPS,
 ) -> RacePlan:
     """The most rungs that fit into ``seconds`` with runs long enough to tell anything.
 
@@ -67,10 +73,10 @@ def timed_plan(
         options[0] = _RUNG_SIZES[1], _STACKED_OPENING_SHARE
     for sizes, share in options:
         runs = [runs_in_turn(_STACKED_SIZE if stacked else size) for size in sizes]
-        per_step = sum(count * 2**index for index, count in enumerate(runs)) * 1.1 * speed.step
+        per_step = sum(count * 2**index for index, count in enumerate(runs)) * speed.seconds_a_step
         longest = final_steps / 2 ** len(sizes)
         shortest = min((share * seconds - sum(runs) * speed.snapshot) / per_step, longest)
-        trusted = max(_FEWEST_STEPS, final_steps / reach / 2 ** (len(sizes) - 1))
+        trusted = max(fewest_steps, final_steps / reach / 2 ** (len(sizes) - 1))
         if shortest >= min(trusted, longest):
             return _plan(sizes, shortest, final_steps, stacked)
     return _plan((), 0, final_steps, stacked)

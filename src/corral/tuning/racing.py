@@ -95,7 +95,7 @@ class Race:
         longer = bool(self.rounds) and steps > 1.2 * self.rounds[-1][0]
         stronger = [self.sampler.shifted(self.leader)] * longer
         favourite, *bets = self._surface.suggest(self.leader, 2 * size) if self._surface else [self.leader]
-        known = [self.leader, *self._onward, favourite, *self._carried[:2], *stronger]
+        known = [self.leader, *self._onward, favourite, *self._carried[: max(size // 4, 2)], *stronger]
         tried = {point for length, trials in self.rounds if length == steps for point in trials}
         new = islice(self._new_points(bets), 20 * size)
         points: dict[Candidate, None] = {}
@@ -129,6 +129,9 @@ class Race:
         hopeful = min(ranked, key=lambda p: trials[p].score - shortfall * trials[p].training_score / 2)
         regularized = [point for point in winners if point in ranked and point != self.sampler.plain(point)]
         merged = [combined(old, *regularized[:3])] if len(regularized) > 1 else []
+        plain = self.sampler.plain(old)
+        if plain in trials and trials[plain].score < trials[old].score:  # so it may beat the new leader too
+            merged.insert(0, self.sampler.plain(self.leader))
         deposed = [old] * (self.sampler.total_strength(old) > self.sampler.total_strength(self.leader))
         carried = [*merged, *deposed, hopeful, *ranked]
         if climb:

@@ -15,6 +15,7 @@ from corral.tuning.space import Scale
 _ADAM_RATES = Scale(3e-4, 3e-2)
 _ANY_RATES = Scale(1e-4, 1.0)
 _FIRST_ADAM_RATE = 0.008
+_FIRST_RECURRENT_RATE = 0.016  # gates bound what a step can do
 _FEW_WEIGHTS = 100_000  # beyond these, Adam's best rate falls as layers widen
 _PROBE_STEPS = 20
 
@@ -37,13 +38,17 @@ def given_rates(lr: Any) -> Rates:
     return Rates(Scale(float(ends[0]), float(ends[1])))
 
 
-def usual_rates(optimizer: MakeOptimizer | None, weights: int) -> Rates:
+def usual_rates(
+    optimizer: MakeOptimizer | None, weights: int, recurrent: bool, batch_factor: float = 1.0
+) -> Rates:
     """Adam's range for an optimizer that steps as Adam does, whatever it is called; otherwise a wide one."""
     factor = 1.0 if optimizer is None else rate_against_adam(optimizer)
     if factor is None:
         return Rates(_ANY_RATES)
+    factor *= max(batch_factor, 1) ** 0.5  # Adam's best rate grows with the root of the batch size
     scale = Scale(*(float(f"{end * factor:.1g}") for end in _ADAM_RATES))
-    return Rates(scale, factor * _FIRST_ADAM_RATE * min(_FEW_WEIGHTS / weights, 1) ** 0.5)
+    first = _FIRST_RECURRENT_RATE if recurrent else _FIRST_ADAM_RATE
+    return Rates(scale, factor * first * min(_FEW_WEIGHTS / weights, 1) ** 0.5)
 
 
 def rate_against_adam(optimizer: MakeOptimizer) -> float | None:

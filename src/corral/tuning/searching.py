@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -29,22 +29,13 @@ from corral.trials.fingerprints import digest
 from corral.trials.journal import Journal
 from corral.tuning.folds import batch_size_for, make_folds
 from corral.tuning.found import Found, trial_row
-from corral.tuning.planning import RacePlan, counted_plan
+from corral.tuning.from_scratch import conduct, rates_for, with_best_optimizer, with_timed_batches
 from corral.tuning.progress import SearchProgress
 from corral.tuning.proposals import propose
-from corral.tuning.rates import given_rates, usual_rates
+from corral.tuning.rates import given_rates
 from corral.tuning.space import Space
 from corral.tuning.study import Record, Study
 from corral.validation.metrics import MetricSpec, as_metric
-
-_ROUNDS = 4
-_EPOCHS = 60
-_FEWEST_STEPS, _MOST_STEPS = 300, 20_000
-_TIMED_EPOCHS = 300
-_FEWEST_TIMED_STEPS = 2000
-_FINAL_SHARE = 0.6
-_SMALL_REACH = 4
-_AMPLE_EPOCHS = 20
 
 _AUGMENTS = (
     "The {} gives other inputs each time a row is read, so validation inputs are augmented too, and the "
@@ -130,15 +121,18 @@ def search(
     )
     with seeded(seed, place), torch.inference_mode(False), progress_bar("Searching", None, verbose) as bar:
         family = _make_family(make_model, data, setup, place, batch_size, valid, unlabelled)
-        if time_limit is not None and not (batch_size or family.data.batch_size):
-            family = _with_timed_batches(family)
+        chose_batch = not (batch_size or family.data.batch_size)
+        if time_limit is not None and chose_batch:
+            family = with_timed_batches(family)
         classes = has_classes(family.loss)
         folds = make_folds(
             family.data, family.valid, classes, seed, budget, groups=groups, times=times, embargo=embargo
         )
         family = family.changed(units=folds.units, metric=None if metric is None else as_metric(metric))
         space = Space(propose(family) if space is None else space, Recipe() if fixed is None else fixed)
-        rates = rates or usual_rates(optimizer, family.profile.weights)
+        if optimizer is None and lr is None:
+            family = with_best_optimizer(family, space)
+        rates = rates or rates_for(family, optimizer, chose_batch)
         journal, progress = Journal(), SearchProgress(bar, budget)
         if checkpoint is not None:
             settings = [folds.scoring, *folds.racing, repr(space), rates, seed, time_limit, epochs]
@@ -164,7 +158,7 @@ def search(
         if (family.valid or family.data).augments_at_random():
             study.warnings.append(_AUGMENTS.format("data" if valid is None else "validation set"))
         with suppress(KeyboardInterrupt), budget.interruptible():
-            _conduct(study, epochs, rounds, progress)
+            conduct(study, epochs, rounds, progress)
         if study.best is None:
             raise KeyboardInterrupt
         found = Found.of(study, study.best)
@@ -187,52 +181,6 @@ def propose_space(
     with seeded(0, place), torch.inference_mode(False):
         setup = Setup(loss=loss, optimizer=optimizer)
         return propose(_make_family(make_model, data, setup, place, unlabelled=unlabelled))
-
-
-def _conduct(study: Study, epochs: int | None, rounds: int | None, progress: SearchProgress) -> None:
-    setup, budget = study.family.setup, study.budget
-    per_epoch = len(study.folds.scoring.train) / (setup.batch_size * setup.accumulation)
-    longest = math.ceil((epochs or 0) * per_epoch)
-    if (seconds := budget.seconds_left(_FINAL_SHARE)) is None:
-        longest = longest or min(max(round(_EPOCHS * per_epoch), _FEWEST_STEPS), _MOST_STEPS)
-        plan = counted_plan(longest, rounds or _ROUNDS, study.stacked)
-        progress.expect(plan, rounds or _ROUNDS)
-        study.run_race(plan, rounds or _ROUNDS, None, 0.0)
-        study.check_dependence(longest)
-        study.finish(longest)
-        return
-    longest = longest or max(round(_TIMED_EPOCHS * per_epoch), _FEWEST_TIMED_STEPS)
-    speed = study.measure_speed(stack=True)
-    alone = study.measure_speed(stack=False) if study.family.stack_size > 1 else speed
-    in_turn = study.final_runs_in_turn()
-
-    def plan_for(final_steps: int) -> tuple[RacePlan, float]:
-        final_seconds = min(alone.seconds(final_steps) * in_turn, seconds)
-        return study.timed_plan(
-            speed, (budget.seconds_left(0.97) or 0) - final_seconds, final_steps
-        ), final_seconds
-
-    affordable, ample = max(int(seconds / alone.step / 1.1), 1), math.ceil(_AMPLE_EPOCHS * per_epoch)
-    # A small network gains less from more length than from a recipe that was tried near its length.
-    small = study.family.stack_size > 1 and affordable // in_turn >= ample
-    plan, final_seconds = plan_for(min(longest, affordable // (in_turn if small else 1)))
-    if small and plan.rungs:
-        plan, final_seconds = plan_for(min(max(_SMALL_REACH * plan.rungs[-1][1], ample), plan.final_steps))
-        longest = min(longest, 2 * plan.final_steps)
-    plan = RacePlan(**study.journal.remembered("plan", asdict(plan), keep=not budget.interrupted))
-    study.run_race(plan, rounds, speed, final_seconds)
-    study.check_dependence(longest)
-    study.finish(longest, alone, one_model=not small)
-
-
-def _with_timed_batches(family: ModuleFamily) -> ModuleFamily:
-    """A small network's step costs much the same whatever its rows, so more of them buy more trials."""
-    if not family.profile.stacks:
-        return family
-    larger = replace(
-        family, setup=replace(family.setup, batch_size=batch_size_for(family.data.rows, cheap_rows=True))
-    )
-    return larger if larger.profile.stacks else family
 
 
 def _make_family(

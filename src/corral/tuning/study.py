@@ -35,6 +35,7 @@ _LEEWAY = 1.1  # for a round, as runs that the clock cuts unevenly do not compar
 _UNBACKED_PATIENCE = 2.0
 _HURRIED = 0.8  # of the time that the final training would like
 _CLEARLY_WORSE = 3.0  # in standard errors
+_RETREAT = 0.4  # along the range of rates
 _FINAL_SEEDS = 10**6
 
 
@@ -168,14 +169,19 @@ class Study:
             one_model: Whether the scored network may go on with every row, if a refit would halve its time.
             family: The models to train, if they are not those that raced.
         """
-        if not self.budget.interrupted:
-            final = self._train_final(family or self.family, self._at_most(steps), speed, one_model)
+        leader = self.race.leader
+        while not self.budget.interrupted:
+            final = self._train_final(family or self.family, leader, self._at_most(steps), speed, one_model)
             if final is not None:
                 self.steps_taken += final.result.steps + final.refit_steps
                 if self.budget.interrupted:
                     self._offer(final, leading=True)
                 elif not has_diverged(final.scored) and not self._falls_short(final):
                     self.best = final
+            slower = self.sampler.with_rate(leader, -_RETREAT)
+            if self.best is not None or self.budget.spent or slower == leader:
+                break
+            leader = slower  # it diverged, and no trial stands in for it
         if self.best is not None:
             return self.best
         if self.budget.interrupted:
@@ -186,13 +192,11 @@ class Study:
         return Standing.of(trained.result, self.folds.units[trained.trial.split.validation])
 
     def _train_final(
-        self, family: ModuleFamily, steps: int, speed: Speed | None, one_model: bool
+        self, family: ModuleFamily, leader: Candidate, steps: int, speed: Speed | None, one_model: bool
     ) -> Trained | None:
         runner = self.runner if family is self.family else replace(self.runner, family=family)
         splits = [split for split in (self.folds.scoring, self.folds.every_row) if split is not None]
-        trials = [
-            self.trial(self.race.leader, steps, split, _FINAL_SEEDS + k) for k, split in enumerate(splits)
-        ]
+        trials = [self.trial(leader, steps, split, _FINAL_SEEDS + k) for k, split in enumerate(splits)]
         trials = [replace(each, keep_states="all", keep_outputs=family.metric is not None) for each in trials]
         # Of many snapshots on one small fold, some lead by chance. That is likelier if no trial peaked early.
         patience = _UNBACKED_PATIENCE if self.race.rounds and not self.race.useful_steps else 1.0
