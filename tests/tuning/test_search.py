@@ -97,7 +97,7 @@ def test_with_time_for_one_final_network_it_goes_on_to_every_row(monkeypatch):
     x, y = counting()
     monkeypatch.setattr(Loop, "_train_step", slow_step)
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    found = corral.search(Recurrent, (x, y), time_limit=10, lr=0.03, rounds=4, n_jobs=1)
+    found = corral.search(Recurrent, (x, y), time_limit=10, lr=0.03, space=corral.Space(), n_jobs=1)
     (scored, _), (continuation, first_output) = list(runs.items())[-2:]
     assert found.steps == scored.step + continuation.step > 100
     assert torch.equal(first_output.argmax(-1), y[:50])
