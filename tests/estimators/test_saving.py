@@ -69,7 +69,7 @@ def test_other_line_ends_are_no_damage(estimator, folder):
         ("model.json", lambda data: data[:200], "cut short or altered"),
         ("model.json", lambda data: b"[]", "cut short or altered"),
         ("model.json", lambda data: data.replace(b'"red"', b'"rot"'), "cut short or altered"),
-        ("model.json", lambda data: data.replace(b'format": 1', b'format": 2'), "Upgrade Corral"),
+        ("model.json", lambda data: data.replace(b'format": ', b'format": 9'), "Upgrade Corral"),
     ],
 )
 def test_a_damaged_or_newer_folder_is_refused(folder, name, change, message):

@@ -65,7 +65,7 @@ def test_a_killed_table_fit_resumes_to_the_same_model(tmp_path, monkeypatch):
     monkeypatch.setattr(Loop, "_train_step", lambda *arguments: steps.append(step(*arguments)))
     whole = model.fit(X, y, checkpoint=tmp_path / "trials").predict(X)
     all_steps, lines = len(steps), (tmp_path / "trials").read_bytes().splitlines(keepends=True)
-    (tmp_path / "trials").write_bytes(b"".join(lines[:5]))  # the header, and the first recipe's four folds
+    (tmp_path / "trials").write_bytes(b"".join(lines[:-4]))  # all but the last recipe's four folds
     np.testing.assert_array_equal(model.fit(X, y, checkpoint=tmp_path / "trials").predict(X), whole)
     assert 0 < len(steps) - all_steps < 0.6 * all_steps
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -103,7 +104,8 @@ def test_a_validation_set_is_scored_on_but_teaches_nothing():
     assert sound.scores_["y"].skill > 0.9 > 0.1 > odd.scores_["y"].skill
     assert sound.schema_.to_json() == odd.schema_.to_json()
     np.testing.assert_equal(vars(sound.model_.encoder)["edges"], vars(odd.model_.encoder)["edges"])
-    assert sound.model_.ensemble.tasks == odd.model_.ensemble.tasks
+    (first,), (second,) = sound.model_.ensemble.tasks, odd.model_.ensemble.tasks
+    assert replace(first, limits=None) == replace(second, limits=None)  # validation does choose the limits
 
 
 def test_the_only_row_of_a_class_is_trained_on_by_every_member(splits):
@@ -143,6 +145,7 @@ def test_ctrl_c_leaves_the_best_model_so_far(monkeypatch, n_jobs):
 
     monkeypatch.setattr(Loop, "_train_step", interrupting)
     X, y = mixed_table(2000)
+    y = abs(y)  # which linear members cannot fit
     estimator = corral.CorralRegressor("high", random_state=0, n_jobs=n_jobs)
     with pytest.raises(KeyboardInterrupt):
         estimator.fit(X, y)

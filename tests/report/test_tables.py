@@ -75,4 +75,4 @@ def test_it_trains_less_than_twice_as_much_as_the_fit_and_says_how(monkeypatch):
     fit_work = sum(work)
     report = table_report(estimator, frame, amount)
     assert sum(work) < 3 * fit_work
-    assert "fewer rows" in " ".join(report.notes)
+    assert "fewer than all" in " ".join(report.notes)

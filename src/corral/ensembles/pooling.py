@@ -34,32 +34,36 @@ class EnsembleSelector:
     would either be passed over or drown the others out.
 
     Args:
-        most_kept: How many candidates besides the constant may get a weight.
+        free: How many of the first candidates add nothing to the time of a prediction.
+        most_kept: How many of the others may get a weight.
     """
 
-    def __init__(self, rows: ValidationRows, outputs: Tensor, most_kept: int = _ROUNDS) -> None:
-        self.rows, self.outputs, self.most_kept = rows, outputs, most_kept
+    def __init__(
+        self, rows: ValidationRows, outputs: Tensor, most_kept: int = _ROUNDS, free: int = 1
+    ) -> None:
+        self.rows, self.outputs, self.most_kept, self.free = rows, outputs, most_kept, free
         self._target, self._weights = rows.task.encode(rows.values), torch.from_numpy(rows.weights).float()
         self._has_logits = isinstance(rows.task, Classification)
         factors = _SOFTENING.tolist() if self._has_logits else [1.0]
-        self._factors = torch.tensor(factors, dtype=torch.float64)
+        self._factors = torch.tensor(factors, dtype=torch.float64, device="cpu")
         self._margins = torch.stack([rows.task.margins(outputs * each, self._target) for each in factors])
 
     def select(self, rows: np.ndarray | slice = slice(None)) -> tuple[Tensor, float]:
         """Each candidate's ensemble weight, and the ensemble's inverse temperature, by ``rows`` alone."""
         row_weights = self._weights[rows]
         if not len(row_weights):
-            return F.one_hot(torch.tensor(0), len(self.outputs)).double(), 1.0
+            return F.one_hot(torch.tensor(0, device="cpu"), len(self.outputs)).double(), 1.0
 
         def loss(margins: Tensor) -> Tensor:
             return self.rows.task.margin_loss(margins) @ row_weights
 
         margins = self._margins[:, :, rows]
         best = loss(margins).argmin(0)
-        softened = margins[best, torch.arange(len(best))]
+        softened = margins[best, np.arange(len(best))]
         weights = greedy_shares(softened, loss, _ROUNDS)
-        if weights[1:].count_nonzero() > self.most_kept:
-            kept = F.pad(weights[1:].argsort(descending=True, stable=True)[: self.most_kept] + 1, (1, 0))
+        if weights[self.free :].count_nonzero() > self.most_kept:
+            heaviest = weights[self.free :].argsort(descending=True, stable=True)[: self.most_kept]
+            kept = torch.cat([torch.arange(self.free, device="cpu"), heaviest + self.free])
             weights = torch.zeros_like(weights).index_copy(
                 0, kept, greedy_shares(softened[kept], loss, _ROUNDS)
             )

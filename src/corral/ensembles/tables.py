@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from corral.core.trees import tensors
+from corral.ensembles.linear import LinearCandidate, extrapolating, merge_linear
 from corral.ensembles.pooling import EnsembleSelector, ValidationRows, select_weights
 from corral.families.table import SNAPSHOT_MARKS, TableFamily, origin_of
+from corral.models.heads import Regression, Task
 from corral.models.predictors import TablePredictor, WeightedNetworks, network_from
 from corral.trials.types import Snapshot, TrialConfig, TrialResult
 from corral.validation.estimates import Score
@@ -56,16 +58,34 @@ class OutOfFold:
         """Which of ``rows`` have that target."""
         return self.family.tasks[index].present(self.family.targets[index][self.rows]).numpy()
 
-    def selector(self, index: int, candidates: Sequence[Candidate]) -> EnsembleSelector:
-        """For one target, over the constant prediction and then each candidate."""
+    def selector(
+        self, index: int, candidates: Sequence[Candidate], linear: Sequence[LinearCandidate] = ()
+    ) -> EnsembleSelector:
+        """For one target, over the constant prediction, the linear candidates and then the networks."""
         family, present = self.family, self.has_target(index)
         task, rows = family.tasks[index], self.rows[present]
         constant = task.constant_output().expand(len(self.rows), -1)
-        outputs = [constant if task.constant else self._outputs(each, str(index)) for each in candidates]
+        if task.constant:
+            outputs = [constant] * (len(linear) + len(candidates))
+        else:
+            outputs = [task.read_linear(self._outputs(each.snapshots, str(index))) for each in linear]
+            outputs += [self._outputs(each, str(index)) for each in candidates]
         # More snapshots than configurations would slow prediction, and no longer lower the loss.
         most_kept = max(len(candidates) // len(SNAPSHOT_MARKS), _FEWEST_KEPT)
         validation = ValidationRows(task, family.values[index][rows], family.weights[rows], self.units[rows])
-        return EnsembleSelector(validation, torch.stack([constant, *outputs])[:, present], most_kept)
+        return EnsembleSelector(
+            validation, torch.stack([constant, *outputs])[:, present], most_kept, free=1 + len(linear)
+        )
+
+    def extrapolating(self, linear: Sequence[LinearCandidate]) -> "OutOfFold":
+        """With the limits that validation supports for each amount."""
+        tasks: list[Task] = list(self.family.tasks)
+        for head, task in self.family.heads.items():
+            if linear and isinstance(task, Regression):
+                tasks[int(head)] = extrapolating(
+                    task, self.family.targets[int(head)], self.splits, head, linear
+                )
+        return replace(self, family=replace(self.family, tasks=tasks))
 
     @cached_property
     def _positions(self) -> Tensor:
@@ -84,6 +104,7 @@ def select_ensemble(
     out_of_fold: OutOfFold,
     configs: Sequence[TrialConfig],
     trained: Sequence[Sequence[Candidate]],
+    linear: Sequence[LinearCandidate],
     predicting: Sequence[int],
 ) -> tuple[TablePredictor, list[Score | None]]:
     """The ensemble, and each target's estimated score.
@@ -91,17 +112,26 @@ def select_ensemble(
     Args:
         trained: Each configuration's candidates. Any that learn from unlabelled rows come last, and must
             earn their place together.
-        predicting: The positions of the splits whose networks go into the ensemble.
+        predicting: The positions of the splits whose members go into the ensemble.
     """
+    plain_tasks, out_of_fold = out_of_fold.family.tasks, out_of_fold.extrapolating(linear)
     family, candidates = out_of_fold.family, [each for own in trained for each in own]
     supervised = itertools.takewhile(lambda config: not config.recipe.reads_unlabelled, configs)
     boundary = sum(len(own) for _, own in zip(supervised, trained, strict=False))
-    groups = [group for group in (candidates[:boundary], candidates[boundary:]) if group] or [[]]
+    first, second = candidates[:boundary], candidates[boundary:]
+    if not first:
+        first, second = second, []
     selected = [
-        select_weights(*(out_of_fold.selector(index, group) for group in groups))
+        select_weights(
+            out_of_fold.selector(index, first, linear),
+            out_of_fold.selector(index, second) if second else None,
+        )
         for index in range(len(family.tasks))
     ]
-    weights = torch.stack([each.weights[1:] for each in selected])
+    _, linear_weights, weights = torch.stack([each.weights for each in selected]).split(
+        [1, len(linear), len(candidates)], dim=1
+    )
+    members = merge_linear(family.tasks, linear, linear_weights, predicting)
     by_config = weights.split([len(own) for own in trained], dim=1) if trained else ()
     populations = []
     for config, own, own_weights in zip(configs, trained, by_config, strict=True):
@@ -113,5 +143,6 @@ def select_ensemble(
             by_member = own_weights[:, used].repeat_interleave(len(predicting), dim=1) / len(predicting)
             origin = origin_of(config, own[-1][0].step, [candidate[0].step for candidate in kept])
             populations.append(WeightedNetworks(network, by_member, origin))
-    predictor = TablePredictor(family.tasks, populations, [each.inverse_temperature for each in selected])
+    tasks = plain_tasks if members is None else family.tasks
+    predictor = TablePredictor(tasks, populations, [each.inverse_temperature for each in selected], members)
     return predictor, [each.score for each in selected]

@@ -11,13 +11,14 @@ from corral.data.atomic import PathLike, check_folder, replacing_folder
 from corral.errors import CorralError
 from corral.report import page
 
-FORMAT = 1
+FORMAT = 2
 SETTINGS_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 REPORT_FILE = "report.html"
 
 _OUR_FILES = {SETTINGS_FILE, WEIGHTS_FILE, REPORT_FILE, ".DS_Store", "Thumbs.db"}
 _MARK = "corral_format"
+_FORMAT_2_KEYS = ("linear",)  # settings that a reader of format 1 would pass over
 
 
 class Saved(NamedTuple):
@@ -39,7 +40,8 @@ def write_folder(path: PathLike, saved: Saved) -> None:
 
     tensors = {name: values.detach().cpu().contiguous() for name, values in saved.tensors.items()}
     weights = safetensors.torch.save(tensors)
-    content = {_MARK: FORMAT, "kind": saved.kind, "settings": json.loads(json.dumps(saved.settings))}
+    oldest_format = 2 if saved.settings.keys() & _FORMAT_2_KEYS else 1
+    content = {_MARK: oldest_format, "kind": saved.kind, "settings": json.loads(json.dumps(saved.settings))}
     text = json.dumps(content | {"sha256": _digest(content, weights)}, indent=1, allow_nan=False)
     with replacing_folder(path, _is_saved_model) as draft:
         (draft / WEIGHTS_FILE).write_bytes(weights)

@@ -13,10 +13,13 @@ from torch import Tensor
 
 from corral.core import Recipe
 from corral.data.encoding import Encoder
+from corral.data.features import Features
 from corral.data.schema import Schema
 from corral.estimators.labels import classes_from_json, classes_to_json
+from corral.estimators.linear_inputs import linear_inputs
 from corral.estimators.score_format import score_from_json, score_to_json
 from corral.models.heads import Classification, Regression, Task
+from corral.models.linear import LinearMembers, LinearOrigin
 from corral.models.predictors import Origin, TablePredictor, WeightedNetworks, network_from
 from corral.models.tabular import Architecture
 from corral.validation.estimates import Score
@@ -34,6 +37,7 @@ _ARCHITECTURE_KEYS = (
     "frequency",
 )
 _REGRESSION_KEYS = ("centre", "spread", "low", "high")
+_LINEAR_KEYS = ("l1", "l2", "reads_text")
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,27 @@ class TableModel:
 
     @property
     def recipes(self) -> list[tuple[Recipe, float]]:
-        """The recipes in the ensemble with their weights, largest first."""
+        """The recipes of the ensemble's networks with their weights, largest first."""
         weights: dict[Recipe, float] = {}
         for population in self.ensemble.populations:
             recipe = population.origin.recipe
             weights[recipe] = weights.get(recipe, 0.0) + float(population.ensemble_weights.sum(1).mean())
         return sorted(weights.items(), key=lambda pair: -pair[1])
+
+    @property
+    def linear_members(self) -> list[tuple[LinearOrigin, float]]:
+        """The linear models in the ensemble with their weights, largest first."""
+        if (linear := self.ensemble.linear) is None:
+            return []
+        weights = linear.ensemble_weights.mean(0).tolist()
+        return sorted(zip(linear.origins, weights, strict=True), key=lambda pair: -pair[1])
+
+    def predict(self, features: Features) -> list[np.ndarray]:
+        encoded = self.encoder.apply(features)
+        if self.ensemble.linear is None:
+            return self.ensemble.predict(encoded)
+        linear = linear_inputs(features, encoded.flags, encoded.codes, self.encoder.layout)
+        return self.ensemble.predict(encoded, linear)
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         ensemble = self.ensemble
@@ -93,7 +112,12 @@ class TableModel:
             )
             tensors[f"team{index}.shares"] = population.ensemble_weights
             tensors |= population.network.state_dict(prefix=f"team{index}.network.")
-        return {"schema": self.schema.to_json(), "targets": targets, "teams": populations}, tensors
+        settings = {"schema": self.schema.to_json(), "targets": targets, "teams": populations}
+        if (linear := ensemble.linear) is not None:
+            settings["linear"] = [dict(zip(_LINEAR_KEYS, each, strict=True)) for each in linear.origins]
+            tensors["linear.weight"], tensors["linear.bias"] = linear.weight, linear.bias
+            tensors["linear.shares"] = linear.ensemble_weights
+        return settings, tensors
 
     @classmethod
     def restore(cls, settings: dict[str, Any], tensors: dict[str, Tensor]) -> "TableModel":
@@ -112,10 +136,16 @@ class TableModel:
             recipe, hyperparameters = Recipe.from_json(saved["recipe"]), saved.get("hyperparameters", {})
             origin = Origin(recipe, saved["steps"], tuple(saved["stops"]), hyperparameters)
             populations.append(WeightedNetworks(network, tensors[f"team{index}.shares"], origin))
+        linear = None
+        if "linear" in settings:
+            origins = [LinearOrigin(*(each[key] for key in _LINEAR_KEYS)) for each in settings["linear"]]
+            linear = LinearMembers(
+                tensors["linear.weight"], tensors["linear.bias"], tensors["linear.shares"], origins
+            )
         return cls(
             Schema.from_json(settings["schema"]),
             encoder,
-            TablePredictor(tasks, populations, [target["sharpness"] for target in targets]),
+            TablePredictor(tasks, populations, [target["sharpness"] for target in targets], linear),
             [target["name"] for target in targets],
             [target["classes"] and classes_from_json(target["classes"]) for target in targets],
             [target["score"] and score_from_json(target["score"]) for target in targets],
@@ -127,12 +157,15 @@ def _by_key(keys: Sequence[str], record: Any) -> dict[str, Any]:
 
 
 def _task_to_json(task: Task) -> dict[str, Any]:
-    return (
-        {"shares": task.frequencies} if isinstance(task, Classification) else _by_key(_REGRESSION_KEYS, task)
-    )
+    if isinstance(task, Classification):
+        return {"shares": task.frequencies}
+    saved = dict(zip(_REGRESSION_KEYS, (task.centre, task.spread, task.low, task.high), strict=True))
+    return saved if task.limits is None else saved | {"limits": task.limits}
 
 
 def _task_from_json(target: dict[str, Any]) -> Task:
     if target["classes"] is None:
-        return Regression(*(target["task"][key] for key in _REGRESSION_KEYS))
+        centre, spread, low, high = (target["task"][key] for key in _REGRESSION_KEYS)
+        limits = target["task"].get("limits")
+        return Regression(centre, spread, low, high, limits and tuple(limits))
     return Classification(tuple(target["task"]["shares"]))

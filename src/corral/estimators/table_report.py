@@ -92,7 +92,8 @@ def table_report(
         [
             *notes,
             "The estimate at the top is for the whole ensemble. Each validation row was scored by an "
-            "ensemble that was chosen without it. The rest of the page examines its leading recipe.",
+            "ensemble that was chosen without it.",
+            _describe_members(model),
             ablation.describe(whole),
             "The features come from a separate, smaller network, under the strongest L1 penalty that cost it "
             "nothing measurable. The model itself may use any column.",
@@ -100,10 +101,17 @@ def table_report(
     )
 
 
+def _describe_members(model: TableModel) -> str:
+    examined = "the networks' leading recipe" if model.recipes else "a network that the ensemble does not use"
+    weight = sum(weight for _, weight in model.linear_members)
+    linear = f"Linear models hold {weight:.0%} of the ensemble. " if weight else ""
+    return f"{linear}The rest of the page examines {examined}."
+
+
 def _leading_config(model: TableModel, configs: Sequence[TrialConfig]) -> tuple[TrialConfig, float]:
-    """The one with the largest ensemble weight, and the share of its planned steps that the fit took."""
+    """The one with the largest ensemble weight, or else the shortest, and the share of its steps taken."""
     if not model.ensemble.populations:
-        return configs[0], 1.0
+        return min(configs, key=lambda config: config.steps), 1.0
     population = max(model.ensemble.populations, key=lambda each: float(each.ensemble_weights.sum()))
     planned = config_of(population, configs[0])
     return replace(planned, steps=population.origin.steps), population.origin.steps / planned.steps

@@ -13,12 +13,16 @@ from corral.data.encoding import Encoded, Encoder
 from corral.data.features import Features
 from corral.data.limits import check_memory
 from corral.data.schema import Schema
+from corral.ensembles.linear import LinearCandidate
 from corral.ensembles.tables import Candidate, OutOfFold, candidates_of, select_ensemble
 from corral.errors import CorralError
 from corral.estimators.base import CorralEstimator, seed_from
 from corral.estimators.labels import TargetColumn
+from corral.estimators.linear_inputs import linear_inputs
+from corral.estimators.linear_training import linear_family, train_linear
 from corral.estimators.preparation import Rows, joined
 from corral.estimators.table_format import TableModel
+from corral.families.linear import LinearFamily
 from corral.families.table import SNAPSHOT_MARKS, TableFamily
 from corral.families.table_presets import PORTFOLIOS, configs_for, portfolio_for
 from corral.models.heads import Classification, Regression, Task
@@ -36,6 +40,7 @@ from corral.validation.flattery import flattery_warning
 from corral.validation.splits import RowStructure, Split, make_splits, row_structure
 
 _TRAINING_SHARE = 0.93  # of a time limit; the rest is for the last snapshots and for selection
+_LINEAR_SHARE = 0.2  # the most that linear members may take of it, if there are networks to train
 _TIME_BLOCKS = 6
 _ROWS_A_FOLD = 10_000  # more validation rows would be worth more as training rows
 _MOST_FOLDS = 50
@@ -98,6 +103,12 @@ def train_table(
         len(splits) * sum(map(family.memory, configs)), f"Training on {family.layout.numbers:,} numbers a row"
     )
 
+    flags, codes = family.inputs.flags.cpu().numpy(), family.inputs.codes.cpu().numpy()
+    linear = linear_family(family, linear_inputs(every_row.features, flags, codes, encoder.layout))
+    paths = (
+        linear.configs(training_rows, recipe is not None) if len(out_of_fold.rows) and family.heads else []
+    )
+
     runs = [(config, out_of_fold) for config in configs]
     dependence = None if told or not configs else _find_dependence(schema, rows, identifiers or {}, structure)
     if dependence is not None:
@@ -106,11 +117,17 @@ def train_table(
         # A network whose embeddings learn fast memorises the most, so it shows the difference best.
         probe = max(range(len(configs)), key=lambda at: (configs[at].settings.lookup_lr, -configs[at].steps))
         runs.append((configs[probe], OutOfFold(family, strict_splits, strict.independent_units)))
+    journal = Journal()
+    if checkpoint is not None:
+        identity = [*family.fingerprint(), *linear.fingerprint(), seed, estimator.time_limit]
+        journal = Journal(checkpoint, digest(identity))
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-        trained = _train(estimator, runs, portfolio.variants, seed, budget, checkpoint)
+        points, trained = _train(
+            estimator, (linear, paths, out_of_fold.splits), runs, portfolio.variants, seed, budget, journal
+        )
         if configs and not any(trained) and not budget.interrupted:
             raise CorralError("Training diverged for every recipe. Weaken the recipe, or leave it out.")
-        predictor, scores = select_ensemble(out_of_fold, configs, trained[: len(configs)], predicting)
+        predictor, scores = select_ensemble(out_of_fold, configs, trained[: len(configs)], points, predicting)
         warning = None
         if dependence is not None and trained[probe] and trained[-1]:
             warning = _flattery(dependence, (out_of_fold, trained[probe]), (runs[-1][1], trained[-1]))
@@ -183,15 +200,23 @@ def _thinned(splits: Sequence[Split], outputs: int) -> list[Split]:
 
 def _train(
     estimator: CorralEstimator,
+    linear: tuple[LinearFamily, Sequence[TrialConfig], Sequence[Split]],
     runs: Sequence[tuple[TrialConfig, OutOfFold]],
     variants: int,
     seed: int,
     budget: Budget,
-    checkpoint: PathLike | None,
-) -> list[list[Candidate]]:
-    """Each configuration's candidates, from training it on each of its splits."""
+    journal: Journal,
+) -> tuple[list[LinearCandidate], list[list[Candidate]]]:
+    """The linear candidates, and those of each network's configuration, trained on each of its splits."""
+    linear_family, paths, splits = linear
+    runner = TrialRunner(
+        linear_family, count_workers(estimator.n_jobs, linear_family.device), budget, journal
+    )
+    points = train_linear(
+        runner, paths, splits, budget.seconds_left(_LINEAR_SHARE if runs else _TRAINING_SHARE)
+    )
     if not runs:
-        return []
+        return points, []
     pairs = [(config, split) for config, each in runs for split in each.splits]
     seeds = np.random.SeedSequence(seed).generate_state(len(pairs)).tolist()
     trials = [
@@ -199,9 +224,7 @@ def _train(
         for (config, split), own in zip(pairs, seeds, strict=True)
     ]
     first = runs[0][1]
-    family, journal = replace(first.family, stack_size=variants * len(first.splits)), Journal()
-    if checkpoint is not None:
-        journal = Journal(checkpoint, digest([*family.fingerprint(), seed, estimator.time_limit]))
+    family = replace(first.family, stack_size=variants * len(first.splits))
     with progress_bar("Training", sum(trial.config.steps for trial in trials), estimator.verbose) as bar:
         runner = TrialRunner(
             family, count_workers(estimator.n_jobs, family.device), budget, journal, bar.advance
@@ -209,7 +232,7 @@ def _train(
         results = iter(
             runner.run(trials, SNAPSHOT_MARKS, seconds=budget.seconds_left(_TRAINING_SHARE), resume=True)
         )
-    return [candidates_of([next(results) for _ in each.splits]) for _, each in runs]
+    return points, [candidates_of([next(results) for _ in each.splits]) for _, each in runs]
 
 
 def _find_dependence(

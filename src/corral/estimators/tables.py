@@ -31,6 +31,7 @@ from corral.estimators.preparation import Answers, Rows, affordable_rows, rows_l
 from corral.estimators.saving import PathLike
 from corral.estimators.table_format import TableModel
 from corral.estimators.table_notes import InputCheck, describe_table, name_warnings, training_warnings, warn
+from corral.models.linear import LinearOrigin
 from corral.report.contents import Report
 from corral.report.page import check_destination
 from corral.training.budget import Budget
@@ -42,14 +43,16 @@ _MANY_RARE = 0.2  # of a column's rows
 class CorralTableModel(CorralEstimator):
     """Predicts any mix of targets from a table: regression for numeric columns of ``y``, else classes.
 
-    It trains several recipes on several folds, averages the snapshots that do best out of fold, and
-    calibrates that ensemble. ``CorralClassifier`` and ``CorralRegressor`` fix the kind of target.
+    It trains networks and penalised linear models on several folds, averages those that do best out of fold,
+    and calibrates that ensemble. ``CorralClassifier`` and ``CorralRegressor`` fix the kind of target.
 
     Attributes:
         schema_: How each column is read.
         scores_: By target, the estimated loss on new rows. Each validation row is scored by an
             ensemble that was chosen without it.
-        recipes_: The recipes in the ensemble with their weights, largest first.
+        recipes_: The recipes of the ensemble's networks with their weights, largest first.
+        linear_members_: Likewise its linear models, each with the fields ``l1``, ``l2`` and ``reads_text``.
+            The weight that neither list has goes to the constant prediction.
         n_unlabelled_: How many rows had every target blank. It is not saved.
         notes_: All that ``fit`` has to say: ``training_notes_``, its warnings, and how it read each column.
             They are saved with the model, and so quote no text that fewer than three rows have.
@@ -157,7 +160,7 @@ class CorralTableModel(CorralEstimator):
     def predict_features(self, features: Features) -> list[np.ndarray]:
         """For rows from ``schema_.apply``: each target's probabilities ``[rows, classes]`` or values."""
         check_is_fitted(self)
-        return self.model_.ensemble.predict(self.model_.encoder.apply(features))
+        return self.model_.predict(features)
 
     def report(
         self,
@@ -195,6 +198,10 @@ class CorralTableModel(CorralEstimator):
     @property
     def recipes_(self) -> list[tuple[Recipe, float]]:
         return self.model_.recipes
+
+    @property
+    def linear_members_(self) -> list[tuple[LinearOrigin, float]]:
+        return self.model_.linear_members
 
     @property
     def n_features_in_(self) -> int:
@@ -289,7 +296,7 @@ class CorralClassifier(ClassifierMixin, CorralTableModel):
 class CorralRegressor(RegressorMixin, CorralTableModel):
     """An ensemble of regularized networks for one numeric target or several.
 
-    Predictions stay within the range of the training targets.
+    Predictions leave the range of the training targets only where validation supports it.
     """
 
     def predict(self, X: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The built-in table network as a family of models. Its trials are members of one population."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,8 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from corral.core import Objective, Recipe
+from corral.data.cells import spread_rows
 from corral.data.encoding import Encoded, Layout
-from corral.models.heads import Task
+from corral.models.heads import Regression, Task
 from corral.models.predictors import Origin, WeightedNetworks, build_network
 from corral.models.tabular import Architecture, TableNetwork
 from corral.training.batches import Source, take
@@ -28,6 +30,8 @@ _ROWS_AT_ONCE = 512
 _MEMBER_OVERHEAD = 8000  # a member's fixed cost, in weights
 _WORKING_COPIES = 6  # weights, gradients, moments, averages and their temporaries
 _SMALLEST_UNLABELLED_BATCH = 64
+_ROWS_FOR_TOTALS = 50_000
+_TOTAL_FACTORS = (0.5, 4.0)  # the least and the most
 _SCALE_RATE = 4  # input scales learn faster, which makes them a soft feature selection
 
 
@@ -94,9 +98,10 @@ class TableFamily:
         network = loop.objective.model
 
         def add_snapshot(results: list[TrialResult]) -> None:
-            state = {name: values.to("cpu", copy=True) for name, values in network.state_dict().items()}
-            validation = self._evaluate(network, [trial.split.validation for trial in trials])
-            training = self._evaluate(network, [trial.training_sample for trial in trials])
+            with self._matching_totals(network, trials):
+                state = {name: values.to("cpu", copy=True) for name, values in network.state_dict().items()}
+                validation = self._evaluate(network, [trial.split.validation for trial in trials])
+                training = self._evaluate(network, [trial.training_sample for trial in trials])
             for member, (trial, result) in enumerate(zip(trials, results, strict=True)):
                 own = None if trial.keep_states == "none" else take(state, slice(member, member + 1))
                 result.snapshots.append(Snapshot(loop.step, validation[member], training[member], own))
@@ -132,6 +137,31 @@ class TableFamily:
             unlabelled=unlabelled,
         )
 
+    @contextmanager
+    def _matching_totals(self, network: Any, trials: Sequence[Trial]) -> Iterator[None]:
+        """Stretch each head of quantiles until its predictions add up to its training targets.
+
+        The mean of a few quantiles leaves out the far tail, which can hold much of the total.
+        """
+        amounts = {name: task for name, task in self.heads.items() if isinstance(task, Regression)}
+        if not amounts or network.architecture.quantiles == 1:
+            yield
+            return
+        rows = [each.split.train[spread_rows(len(each.split.train), _ROWS_FOR_TOTALS)] for each in trials]
+        evaluations = self._evaluate(network, rows)
+        before = {name: values.clone() for name, values in network.heads.state_dict().items()}
+        for name, task in amounts.items():
+            head, target = network.heads[name], self.targets[int(name)].numpy()
+            for member, (own, evaluation) in enumerate(zip(rows, evaluations, strict=True)):
+                predicted = evaluation.outputs[name][:, 0].numpy()
+                factor, shift = _stretch(task, predicted, target[own], self.weights[own])
+                head.weight[member].mul_(factor)
+                head.bias[member].mul_(factor).add_(shift)
+        try:
+            yield
+        finally:
+            network.heads.load_state_dict(before)
+
     def _evaluate(self, network: Any, rows: Sequence[np.ndarray]) -> list[Evaluation]:
         """Each member's outputs on its own rows."""
         if not any(map(len, rows)):
@@ -146,6 +176,17 @@ class TableFamily:
             Evaluation(outputs={name: each[member, : len(own)] for name, each in outputs.items()})
             for member, own in enumerate(rows)
         ]
+
+
+def _stretch(
+    task: Regression, predicted: np.ndarray, target: np.ndarray, weights: np.ndarray
+) -> tuple[float, float]:
+    """The factor and shift that give ``predicted`` the total of ``target``, about its nearer end."""
+    weights = np.where(np.isnan(target), 0, weights)
+    end = min(task.standardised(task.low), task.standardised(task.high), key=abs)
+    wanted, found = (float(weights @ np.nan_to_num(each - end)) for each in (target, predicted))
+    factor = float(np.clip(wanted / found, *_TOTAL_FACTORS)) if found else 1.0
+    return factor, end * (1 - factor)
 
 
 def origin_of(config: TrialConfig, steps: int, stops: Sequence[int]) -> Origin:

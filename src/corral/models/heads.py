@@ -4,7 +4,9 @@ An *output* is what an ensemble averages: the logits of classes, or the standard
 """
 
 import math
-from dataclasses import dataclass
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -58,6 +60,9 @@ class Classification:
     def read_head(self, head: Tensor) -> Tensor:
         return torch.cat([-head, head], -1) / 2 if len(self.frequencies) == 2 else head
 
+    def read_linear(self, head: Tensor) -> Tensor:
+        return self.read_head(head)
+
     def margins(self, outputs: Tensor, target: Tensor) -> Tensor:
         """One number a row for selection to average: the log odds of the true class."""
         true = target.expand(outputs.shape[:-1])[..., None]
@@ -84,12 +89,18 @@ class Classification:
 
 @dataclass(frozen=True)
 class Regression:
-    """A numeric target. Predictions stay within the range seen in training."""
+    """A numeric target.
+
+    Attributes:
+        low, high: The range seen in training, which networks stay within.
+        limits: A wider range for linear members, and so for predictions.
+    """
 
     centre: float
     spread: float
     low: float
     high: float
+    limits: tuple[float, float] | None = None
 
     loss_name: ClassVar[str] = "RMSE"
     skill_name: ClassVar[str] = "R²"
@@ -107,6 +118,18 @@ class Regression:
     def constant(self) -> bool:
         return self.low == self.high
 
+    def widened(self, below: bool, above: bool) -> "Regression":
+        """With room for as much again as the range is wide, as inputs have, but with no change of sign."""
+        if not below and not above:
+            return self
+        width, largest = self.high - self.low, sys.float_info.max
+        floor = max(self.low - width, 0.0 if self.low >= 0 else -largest) if below else self.low
+        ceiling = min(self.high + width, 0.0 if self.high <= 0 else largest) if above else self.high
+        return replace(self, limits=(floor, ceiling))
+
+    def standardised(self, value: float) -> float:
+        return (value - self.centre) / self.spread
+
     def encode(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(((values - self.centre) / self.spread).astype(np.float32))
 
@@ -123,8 +146,10 @@ class Regression:
         ) / 2, Pinball() if quantiles > 1 else "mse"
 
     def read_head(self, head: Tensor) -> Tensor:
-        bounds = [(bound - self.centre) / self.spread for bound in (self.low, self.high)]
-        return head.mean(-1, keepdim=True).clamp(*bounds)
+        return head.mean(-1, keepdim=True).clamp(self.standardised(self.low), self.standardised(self.high))
+
+    def read_linear(self, head: Tensor) -> Tensor:
+        return head.clamp(*map(self.standardised, self.limits or (self.low, self.high)))
 
     def margins(self, outputs: Tensor, target: Tensor) -> Tensor:
         """One number a row for selection to average: the residual."""
@@ -135,7 +160,7 @@ class Regression:
 
     def predict(self, output: Tensor) -> Tensor:
         """Values ``[rows]``."""
-        return (output.double()[:, 0] * self.spread + self.centre).clip(self.low, self.high)
+        return (output.double()[:, 0] * self.spread + self.centre).clip(*self.limits or (self.low, self.high))
 
     def row_losses(self, predictions: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Squared errors, in units of the target's spread."""
@@ -151,6 +176,11 @@ class Regression:
 
 
 Task = Classification | Regression
+
+
+def head_sizes(tasks: Iterable[Task]) -> list[int]:
+    """How many outputs a linear model has for each target. A constant one needs none."""
+    return [0 if task.constant else len(task.head(quantiles=1)[0]) for task in tasks]
 
 
 class Pinball(Loss):

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from corral.core import Recipe
-from corral.models.heads import Classification, Task
+from corral.models.heads import Classification, Task, head_sizes
+from corral.models.linear import LinearInputs, LinearMembers, SparseRows
 from corral.models.tabular import Architecture, TableNetwork
 from corral.regularizers import Affine, Mirror, Shift
 
@@ -46,9 +47,9 @@ class WeightedNetworks(nn.Module):
 
 
 class TablePredictor(nn.Module):
-    """Predicts each target from the calibrated, weighted mean of its networks' outputs.
+    """Predicts each target from the calibrated, weighted mean of its members' outputs.
 
-    The weight that no network has goes to the constant prediction.
+    The weight that no member has goes to the constant prediction.
     """
 
     def __init__(
@@ -56,23 +57,39 @@ class TablePredictor(nn.Module):
         tasks: Sequence[Task],
         populations: Sequence[WeightedNetworks],
         inverse_temperatures: Sequence[float],
+        linear: LinearMembers | None = None,
     ) -> None:
         super().__init__()
         self.tasks, self.inverse_temperatures = list(tasks), list(inverse_temperatures)
-        self.populations = list(populations)
+        self.populations, self.linear, self._head_sizes = list(populations), linear, head_sizes(tasks)
         for index, population in enumerate(populations):
             self.add_module(f"population{index}", population)
-        weights = [
-            sum(float(each.ensemble_weights[k].sum()) for each in populations) for k in range(len(tasks))
-        ]
+        members = [each.ensemble_weights for each in (*populations, linear) if each is not None]
+        weights = [sum(float(each[k].sum()) for each in members) for k in range(len(tasks))]
         self._constants = [
             task.constant_output().double() * (1 - used) for task, used in zip(tasks, weights, strict=True)
         ]
         self.eval().requires_grad_(False)
 
-    def forward(self, numbers: Tensor, positions: Tensor, flags: Tensor, codes: Tensor) -> list[Tensor]:
-        """For each target, probabilities ``[rows, classes]`` or values ``[rows]``."""
+    def forward(
+        self,
+        numbers: Tensor,
+        positions: Tensor,
+        flags: Tensor,
+        codes: Tensor,
+        dense: Tensor | None = None,
+        sparse: SparseRows | None = None,
+    ) -> list[Tensor]:
+        """For each target, probabilities ``[rows, classes]`` or values ``[rows]``.
+
+        The networks read the fields of ``Encoded``, and the linear members ``LinearInputs.tensors()``.
+        """
         outputs = [constant.expand(numbers.shape[0], -1) for constant in self._constants]
+        if self.linear is not None:
+            for index, head in enumerate(self.linear(dense, sparse).split(self._head_sizes, 1)):
+                if self._head_sizes[index]:
+                    weight = self.linear.ensemble_weights[index].sum()
+                    outputs[index] = outputs[index] + weight * self.tasks[index].read_linear(head)
         for population in self.populations:
             for name, head in population.network(
                 numbers[None], positions[None], flags[None], codes[None]
@@ -88,16 +105,19 @@ class TablePredictor(nn.Module):
         ]
 
     @torch.inference_mode()
-    def predict(self, encoded: "Encoded") -> list[np.ndarray]:
+    def predict(self, encoded: "Encoded", linear: LinearInputs | None = None) -> list[np.ndarray]:
         """``forward`` on arrays, a few rows at a time."""
         networks, outputs = [each.network for each in self.populations], sum(map(len, self._constants))
         widest = max((each.size * max(each.architecture.width, outputs) for each in networks), default=1)
+        if self.linear is not None:
+            widest = max(widest, outputs, encoded.numbers.shape[1] + encoded.flags.shape[1])
         step = max(_ACTIVATIONS_AT_ONCE // widest, _FEWEST_ROWS_AT_ONCE)
+        blocks = []
         with torch.autocast("cpu", enabled=False):
-            blocks = [
-                self(*(torch.from_numpy(each[start : start + step]) for each in encoded))
-                for start in range(0, max(len(encoded.numbers), 1), step)
-            ]
+            for start in range(0, max(len(encoded.numbers), 1), step):
+                rows = slice(start, start + step)
+                for_linear = () if linear is None else linear.take(rows).tensors()
+                blocks.append(self(*(torch.from_numpy(each[rows]) for each in encoded), *for_linear))
         return [torch.cat(target).numpy() for target in zip(*blocks, strict=True)]
 
 
