@@ -31,7 +31,7 @@ def test_fit_explains_itself_and_predict_matches_python(corral_command, table):
         "3 categories",
         "classification",
         "constant predictor",
-        "corral.W",
+        "linear model, under",
     ):
         assert expected in fit.out
     predict = corral_command("predict model train.csv --out out.csv --keep id")

@@ -99,8 +99,8 @@ def _fit_and_save(
             *data, **validation, **options, checkpoint=checkpoint if _can_write(checkpoint) else None
         )
     except KeyboardInterrupt:
-        if not getattr(estimator, "recipes_", None):
-            complain("Stopped before any network was worth keeping. Nothing was written.")
+        if not getattr(estimator, "recipes_", None) and not getattr(estimator, "linear_members_", None):
+            complain("Stopped before any model was worth keeping. Nothing was written.")
             raise typer.Exit(_INTERRUPTED) from None
         interrupted = True
     seconds = time.monotonic() - started

@@ -54,15 +54,10 @@ def say_outcome(estimator: Any) -> None:
             ]
         )
     say()
-    say(
-        "Recipes chosen, with their shares:"
-        if estimator.recipes_
-        else "No network beat a constant prediction."
-    )
-    say_rows(
-        (f"{share:4.0%}", ", ".join(map(repr, recipe)) or "no regularizer")
-        for recipe, share in estimator.recipes_
-    )
+    chosen = [(", ".join(map(repr, each)) or "no regularizer", share) for each, share in estimator.recipes_]
+    chosen += [(str(member), share) for member, share in getattr(estimator, "linear_members_", [])]
+    say("Recipes chosen, with their shares:" if chosen else "No model beat a constant prediction.")
+    say_rows((f"{share:4.0%}", name) for name, share in sorted(chosen, key=lambda pair: -pair[1]))
     for note in estimator.training_notes_ if hasattr(estimator, "schema_") else estimator.notes_:
         say(note)
 
