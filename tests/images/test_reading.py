@@ -45,6 +45,34 @@ def test_a_folder_without_class_folders_is_refused(tmp_path, names):
         read_labelled(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ("train/{}", "test/{}", "val/{}"),
+        ("Training Set/{}", "test_set/{}", "samples"),
+        ("seg_train/seg_train/{}", "seg_test/seg_test/{}", "seg_pred"),
+        ("pets/train/{}", "pets/valid/{}"),
+        ("{}/train", "{}/test"),
+    ],
+)
+def test_splits_are_never_read_as_classes(tmp_path, layout):
+    train, test, *_ = ([f"{part.format(pet)}/{pet}.png" for pet in ("cat", "dog")] for part in layout)
+    make_files(tmp_path, *(f"{part.format(pet)}/{pet}.png" for part in layout for pet in ("cat", "dog")))
+    images = read_labelled(tmp_path)
+    assert (images.names, images.labels.tolist()) == (train, ["cat", "dog"])
+    assert "holds splits" in images.notes[0]
+    images = read_unlabelled(tmp_path)
+    assert len(images.names) == 2 * len(layout)
+    scored = {name: label for name, label in zip(images.names, images.labels, strict=True) if label}
+    assert scored == dict(zip(test, ["cat", "dog"], strict=True))
+
+
+@pytest.mark.parametrize("classes", [["car", "train"], ["invalid", "valid"], ["bullet_train", "test_tube"]])
+def test_a_class_may_have_the_name_of_a_split(tmp_path, classes):
+    make_files(tmp_path, *(f"{name}/a.png" for name in classes))
+    assert read_labelled(tmp_path).labels.tolist() == classes
+
+
 def test_fitting_never_opens_the_test_arrays(tmp_path):
     path = tmp_path / "data.npz"
     np.savez(path, x_train=np.zeros((3, 8, 8)), y_train=[[0], [1], [0]], x_test=np.array([{}], object))

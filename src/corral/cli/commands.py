@@ -65,6 +65,13 @@ def fit(
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="One seed gives one model.")] = 0,
     report: Annotated[bool, typer.Option(help="Write report.html in the model's folder.")] = True,
+    backbone: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME|FOLDER|none",
+            help="The pretrained model for images; facebook/dinov2-small by default, for photographs.",
+        ),
+    ] = None,
     task: Annotated[
         list[Task] | None,
         typer.Option(metavar="classification|regression", help="Once, or once for each target."),
@@ -106,7 +113,7 @@ def fit(
         "device": device,
         "n_jobs": jobs,
     }
-    fit_data(FitRequest(data, out, roles, reading, settings, report, scheduler, embargo))
+    fit_data(FitRequest(data, out, roles, reading, settings, report, scheduler, embargo, backbone))
 
 
 @app.command()

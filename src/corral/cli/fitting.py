@@ -41,6 +41,7 @@ class FitRequest:
     report: bool = True
     scheduler: str | None = None
     embargo: str | None = None
+    backbone: str | None = None
 
 
 def fit_data(request: FitRequest) -> None:
@@ -50,6 +51,8 @@ def fit_data(request: FitRequest) -> None:
 
 
 def _fit_table(request: FitRequest) -> None:
+    if request.backbone not in (None, "none"):
+        raise CorralError(f"--backbone is for images, but {str(request.data)!r} holds none. Leave it out.")
     reading = request.reading
     table = read_training_table(
         request.data,
@@ -84,8 +87,11 @@ def _fit_images(request: FitRequest) -> None:
     labels = pd.Series(images.labels, name="label")
     classes = sorted(labels.dropna().unique())
     say(f"Found {counted(len(labels), 'image')} of {len(classes):,} classes: {quoted(classes, 10)}")
-    estimator = CorralImageClassifier(**request.settings, verbose=sys.stderr.isatty())
-    _fit_and_save(request, estimator, (images.images, labels), {})
+    for note in images.notes:
+        say(note)
+    backbone = "auto" if request.backbone is None else request.backbone
+    estimator = CorralImageClassifier(**request.settings, backbone=backbone, verbose=sys.stderr.isatty())
+    _fit_and_save(request, estimator, (images.images, labels), {}, announce=say)
 
 
 def _fit_and_save(

@@ -35,6 +35,7 @@ class PixelFormat:
         float_white: The value of white in arrays of floats, if training had any: 1 or 255.
         mean, deviation: Of pixels from 0 to 1.
         negative_fraction: Of the training pixels, where the model records it.
+        bicubic: Whether to resize as backbones are pretrained, rather than bilinearly.
     """
 
     height: int
@@ -44,6 +45,7 @@ class PixelFormat:
     mean: float = 0.0
     deviation: float = 1.0
     negative_fraction: float | None = None
+    bicubic: bool = False
 
     @classmethod
     def fit(cls, images: Images) -> "PixelFormat":
@@ -59,10 +61,12 @@ class PixelFormat:
         return cls(height, width, channels, coloured.float_white, *statistics)
 
     def batches(self, images: Images) -> Iterator[np.ndarray]:
-        """Standardised float32 ``[rows, height, width, channels]``, a few images at a time."""
-        known = self._matching(images)
+        """Standardised float32 ``[rows, height, width, channels]``, a few images at a time.
+
+        Call it on the ``matching`` format.
+        """
         for start in range(0, len(images), _AT_ONCE):
-            yield (known.read(images[start : start + _AT_ONCE]) - self.mean) / self.deviation
+            yield (self.read(images[start : start + _AT_ONCE]) - self.mean) / self.deviation
 
     def read_all(self, images: Images, wanted: np.ndarray | None = None) -> np.ndarray:
         """The ``batches`` as one array of float16, which holds 8-bit pixels in half the memory.
@@ -72,7 +76,7 @@ class PixelFormat:
         wanted = np.ones(len(images), bool) if wanted is None else wanted
         blocks = (
             batch[wanted[index * _AT_ONCE : (index + 1) * _AT_ONCE]].clip(-1e3, 1e3)
-            for index, batch in enumerate(self.batches(images))
+            for index, batch in enumerate(self.matching(images).batches(images))
         )
         shape = (int(wanted.sum()), self.height, self.width, self.channels)
         return collect(blocks, shape, np.dtype(np.float16), f"A set of {shape[0]:,} images")
@@ -83,7 +87,7 @@ class PixelFormat:
             return self._in_channels(self._scaled(images.reshape(*images.shape[:3], -1)))
         return np.stack([self._in_channels(self._resized(image)) for image in images])
 
-    def _matching(self, images: Images) -> "PixelFormat":
+    def matching(self, images: Images) -> "PixelFormat":
         """This format, with the value of white at which the images are about as bright as in training."""
         own = replace(self, float_white=self.float_white or _float_white(images))
         sample, was_signed = _sample(images), (self.negative_fraction or 0) > 0.25
@@ -118,7 +122,8 @@ class PixelFormat:
     def _resized(self, image: Any) -> np.ndarray:
         from PIL import Image
 
-        size, bilinear, white = (self.width, self.height), Image.Resampling.BILINEAR, None
+        size, white = (self.width, self.height), None
+        method = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
         if not isinstance(image, np.ndarray):
             with _opened(image, at_least=2 * max(size)) as picture:
                 if not picture.mode.startswith(("I", "F")):
@@ -126,10 +131,10 @@ class PixelFormat:
                         picture = Image.alpha_composite(
                             Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
                         )
-                    return np.asarray(picture.convert("RGB").resize(size, bilinear), np.float32) / 255
+                    return np.asarray(picture.convert("RGB").resize(size, method), np.float32) / 255
                 image, white = np.asarray(picture), None if picture.mode == "F" else 65535
         planes = np.moveaxis(self._scaled(_with_channels(image[None])[0], white), -1, 0)
-        return np.stack([np.asarray(Image.fromarray(plane).resize(size, bilinear)) for plane in planes], -1)
+        return np.stack([np.asarray(Image.fromarray(plane).resize(size, method)) for plane in planes], -1)
 
     def _scaled(self, values: np.ndarray, white: float | None = None) -> np.ndarray:
         if values.dtype.kind == "f" and not np.isfinite(values).all():
@@ -180,9 +185,12 @@ def _with_channels(images: np.ndarray) -> np.ndarray:
     return images
 
 
+def pick(images: Images, rows: np.ndarray) -> Images:
+    return images[rows] if isinstance(images, np.ndarray) else [images[row] for row in rows.tolist()]
+
+
 def _sample(images: Images) -> Images:
-    picks = np.unique(np.linspace(0, len(images) - 1, _SAMPLE).astype(int))
-    return images[picks] if isinstance(images, np.ndarray) else [images[index] for index in picks.tolist()]
+    return pick(images, np.unique(np.linspace(0, len(images) - 1, _SAMPLE).astype(int)))
 
 
 def _float_white(images: Images) -> float | None:

@@ -1,6 +1,9 @@
 """The scikit-learn estimator for images."""
 
+import os
+import sys
 import warnings
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -10,27 +13,33 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from corral.core import Recipe
+from corral.core import Recipe, Regularizer
 from corral.data.atomic import PathLike
 from corral.data.pixels import as_images
-from corral.errors import CorralWarning
+from corral.errors import CorralError, CorralWarning
 from corral.estimators.base import CorralEstimator
 from corral.estimators.image_format import ImageModel
 from corral.report.contents import Report
 from corral.report.page import check_destination
-from corral.training.budget import Budget
+from corral.training.budget import Budget, Effort
 from corral.validation.estimates import Score
 
 
 class CorralImageClassifier(ClassifierMixin, CorralEstimator):
-    """Classifies images with two convolutional networks, whose regularizers are found from the data.
+    """Classifies images with linear probes on a pretrained backbone, a convolutional network, or both.
 
-    With a ``time_limit``, the networks are as wide and train as long as it allows, whatever the ``effort``.
+    Validation decides which are kept. With a ``time_limit``, the limit rather than the ``effort`` sets the
+    backbone's resolution and the network's size. The other parameters are those of every estimator.
+
+    Args:
+        backbone: A name on the Hugging Face hub, a folder that ``save_pretrained`` wrote, or ``"none"``.
+            ``"auto"`` takes ``facebook/dinov2-small``, unless the images are tiny, or small and many, or a
+            ``recipe`` is given, which is for the built-in network.
 
     Attributes:
         classes_: The labels, in the order of ``predict_proba``.
         scores_: By target, the estimated loss on new images, from images that chose no recipe.
-        recipes_: The recipe, with its ensemble weight of 1.
+        recipes_: The recipes of the probes and of the network that were kept, with their ensemble weights.
         notes_: What was decided, in plain sentences: which transforms were refused, for one.
 
     Example:
@@ -41,6 +50,29 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
         [0, 1]
     """
 
+    def __init__(
+        self,
+        effort: Effort = "default",
+        *,
+        backbone: PathLike | None = "auto",
+        time_limit: float | None = None,
+        recipe: Recipe | Regularizer | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        device: str | torch.device = "auto",
+        n_jobs: int | None = None,
+        verbose: bool = False,
+    ) -> None:
+        super().__init__(
+            effort,
+            time_limit=time_limit,
+            recipe=recipe,
+            random_state=random_state,
+            device=device,
+            n_jobs=n_jobs,
+            verbose=verbose,
+        )
+        self.backbone = backbone
+
     def fit(
         self,
         X: Any,
@@ -50,6 +82,7 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
         times: Any = None,
         embargo: Any = None,
         checkpoint: PathLike | None = None,
+        announce: Callable[[str], None] | None = None,
     ) -> Self:
         """Fit the model. After Ctrl-C, it holds the best model so far as the interrupt goes on.
 
@@ -60,15 +93,17 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
             times: Each image's time, to validate on later images than those trained on.
             embargo: How much time before each validation block is not trained on.
             checkpoint: A file of finished trials, from which a fit with the same seed resumes after a kill.
+            announce: Is told what will be downloaded and how long the fit should take. By default, that goes
+                to standard error.
         """
-        from corral.estimators.image_training import train_images
+        from corral.estimators.image_training import ImageFit
 
         self._check_parameters()
         budget = Budget(self.time_limit)
+        validation = {"groups": groups, "times": times, "embargo": embargo}
+        fit = ImageFit.prepare(self, X, y, validation, budget, announce or _to_standard_error)
         with budget.interruptible():
-            self.model_, cautions = train_images(
-                self, X, y, budget, checkpoint, groups=groups, times=times, embargo=embargo
-            )
+            self.model_, cautions = fit.train(checkpoint)
         for caution in cautions:
             warnings.warn(caution, CorralWarning, stacklevel=2)
         return self
@@ -81,11 +116,8 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities ``[images, classes]``. Files are opened a batch at a time."""
         check_is_fitted(self)
-        batches = self.model_.pixels.batches(as_images(X))
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return torch.cat(
-                [self.model_.predictor(torch.from_numpy(each).movedim(-1, 1)) for each in batches]
-            ).numpy()
+            return self.model_.predict(as_images(X)).numpy()
 
     def report(
         self,
@@ -97,8 +129,8 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
         times: Any = None,
         embargo: Any = None,
     ) -> Report:
-        """Measure what each regularizer bought, on the images of the fit. Write the page, given a path."""
-        from corral.estimators.image_training import image_report
+        """Say what the backbone and each regularizer bought, on the fit's images. A path gets the page."""
+        from corral.estimators.image_report import image_report
 
         check_is_fitted(self)
         if path is not None:
@@ -118,7 +150,7 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
 
     @property
     def recipes_(self) -> list[tuple[Recipe, float]]:
-        return [(self.model_.predictor.recipe, 1.0)]
+        return self.model_.recipes
 
     @property
     def notes_(self) -> list[str]:
@@ -129,8 +161,24 @@ class CorralImageClassifier(ClassifierMixin, CorralEstimator):
         tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
         return tags
 
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        if self.backbone is not None and not (isinstance(self.backbone, str | os.PathLike) and self.backbone):
+            raise CorralError(
+                f"backbone must be a name, a folder, 'auto' or 'none', but got {self.backbone!r:.60}."
+            )
+
     def _export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        return self.model_.export()
+        settings, tensors = self.model_.export()
+        tried = self.model_.backbone
+        # A folder's name is saved without its path.
+        parameter = self.backbone if self.backbone in ("auto", "none") else tried and tried.name
+        return settings | {"backbone_parameter": parameter}, tensors
 
     def _restore(self, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.model_ = ImageModel.restore(settings, tensors)
+        self.backbone = settings.get("backbone_parameter", "auto")
+
+
+def _to_standard_error(message: str) -> None:
+    print(message, file=sys.stderr)

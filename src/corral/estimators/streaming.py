@@ -173,7 +173,8 @@ def predict_images(estimator: CorralImageClassifier, path: PathLike, out: PathLi
         write(_side_by_side(pd.DataFrame({IMAGE_COLUMN: images.names}), outputs))
     score = StreamingScore(Classification((1 / len(labels),) * len(labels)), labels)
     if images.labels is not None:
-        score.add(probabilities, np.array(_label_texts(images.labels), object))
+        known = pd.notna(images.labels)
+        score.add(probabilities[known], np.array(_label_texts(images.labels[known]), object))
     scores = {name: score} if score.rows else {}  # otherwise the folders are not named for classes
     warn(_unknown_classes(scores))
     return Predicted(len(probabilities), scores)

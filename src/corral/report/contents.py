@@ -121,6 +121,45 @@ class Selection:
     dropped: Sequence[str]
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """One kind of model: its validation loss alone, on so many rows, and its weight in the ensemble."""
+
+    name: str
+    loss: float
+    accuracy: float
+    rows: int
+    weight: float
+
+
+@dataclass(frozen=True)
+class BackboneFindings:
+    """What a pretrained backbone bought, from the out-of-fold predictions of the fit.
+
+    Attributes:
+        candidates: The probes, and last the built-in network if it was trained.
+        ablated_loss: The loss of the delivered model, which effects add to.
+        overall: The delivered model against the best that there is without the backbone.
+    """
+
+    name: str
+    licence: str
+    candidates: Sequence[Candidate]
+    network_weight: float
+    ablated_loss: float
+    overall: Effect
+    effects: Sequence[Effect]
+
+
+class Mistake(NamedTuple):
+    """A wrong prediction by a model that had not seen the example, which a file name or a row identifies."""
+
+    example: str
+    label: str
+    predicted: str
+    confidence: float
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What each regularizer bought. ``save`` writes the page, and ``frames`` gives its figures as data.
@@ -130,6 +169,7 @@ class Report:
         findings: One for each target.
         code: The recipe, to paste.
         notes: What was decided along the way, and how the figures were measured.
+        mistakes: The most confident ones first.
     """
 
     subject: str
@@ -138,6 +178,8 @@ class Report:
     constraints: Constraints | None = None
     selection: Selection | None = None
     notes: Sequence[str] = ()
+    backbone: BackboneFindings | None = None
+    mistakes: Sequence[Mistake] = ()
 
     def save(self, path: PathLike) -> None:
         """Write the page whole or not at all, in place of nothing or of an earlier report."""
@@ -162,18 +204,28 @@ class Report:
         if self.selection is not None:
             sizes = {**self.selection.kept, **dict.fromkeys(self.selection.dropped, 0.0)}
             pieces["features"] = [pd.DataFrame({"feature": list(sizes), "size": list(sizes.values())})]
+        if self.backbone is not None:
+            pieces["candidates"] = [pd.DataFrame(map(asdict, self.backbone.candidates))]
+            pieces["backbone"] = [pd.DataFrame(_effect_rows(self.backbone))]
+        if self.mistakes:
+            pieces["mistakes"] = [pd.DataFrame(self.mistakes)]
         return {name: pd.concat(parts, ignore_index=True) for name, parts in pieces.items()}
 
     def __repr__(self) -> str:
-        from corral.report.wording import verdict
+        from corral.report.wording import backbone_verdict, verdict
 
-        return "\n".join([self.subject, *(" ".join(verdict(each)) for each in self.findings)])
+        backbone = [] if self.backbone is None else [backbone_verdict(self.backbone)]
+        return "\n".join([self.subject, *backbone, *(" ".join(verdict(each)) for each in self.findings)])
+
+
+def _effect_rows(findings: Findings | BackboneFindings) -> list[dict[str, Any]]:
+    effects = [findings.overall, *findings.effects]
+    return [{"part": each.part, **each.gain._asdict(), "verdict": each.verdict} for each in effects]
 
 
 def _tables(findings: Findings) -> list[tuple[str, Any]]:
-    effects = [findings.overall, *findings.effects]
     tables: list[tuple[str, Any]] = [
-        ("effects", [{"part": e.part, **e.gain._asdict(), "verdict": e.verdict} for e in effects]),
+        ("effects", _effect_rows(findings)),
         ("bias_variance", [{"network": n, **d._asdict()} for n, d in findings.decompositions.items()]),
         *(("curves", {"network": name, **asdict(curve)}) for name, curve in findings.curves.items()),
     ]

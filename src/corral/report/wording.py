@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from corral.report.contents import Constraints, Effect, Findings
+from corral.report.contents import BackboneFindings, Constraints, Effect, Findings
 
 _NEGLIGIBLE = 0.02  # of the plain network's loss
 
@@ -22,7 +22,7 @@ def short_name(part: str) -> str:
     return part.removeprefix("corral.").partition("(")[0]
 
 
-def rise(findings: Findings, gain: float) -> str:
+def rise(findings: Findings | BackboneFindings, gain: float) -> str:
     """A change of loss, in percent of the loss with the whole recipe."""
     percent = 100 * gain / (abs(findings.ablated_loss) or 1.0)
     if percent > 1e6:
@@ -58,6 +58,21 @@ def verdict(findings: Findings) -> list[str]:
         nothing = "Either the inputs say little about the target, or there are too few rows to tell."
         return ["The model shows no skill over a constant predictor.", expected, nothing]
     return [headline, ending + advice, expected]
+
+
+def backbone_verdict(backbone: BackboneFindings) -> str:
+    if backbone.network_weight == 1:
+        return "The built-in network does better without the pretrained backbone."
+    if backbone.overall.verdict != "helped":
+        return "The pretrained backbone has no measurable effect."
+    gain = backbone.overall.gain.value
+    return f"The pretrained backbone lowers the log loss by {gain / (backbone.ablated_loss + gain):.0%}."
+
+
+def network_role(backbone: BackboneFindings) -> str:
+    weight = backbone.network_weight
+    role = f"has {weight:.0%} of the model's weight" if weight else "is not part of the model"
+    return f"The sections below examine the built-in network, which {role}."
 
 
 def effects(findings: Findings) -> str:

@@ -12,7 +12,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from corral.core import Recipe
 from corral.data.atomic import PathLike
-from corral.families.module import ModuleFamily
+from corral.families.module import ModuleFamily, has_diverged
 from corral.models.convolutional import ImageNetwork, whitening_filters
 from corral.regularizers import EMA, Dropout, LabelSmoothing, WeightDecay
 from corral.training.budget import Budget, Effort
@@ -22,7 +22,9 @@ from corral.training.setup import Setup
 from corral.trials.dataset import IndexedData
 from corral.trials.fingerprints import digest
 from corral.trials.journal import Journal
-from corral.tuning.final import Trained
+from corral.trials.runner import TrialRunner
+from corral.trials.types import Trial, TrialConfig
+from corral.tuning.final import Trained, snapshot_marks
 from corral.tuning.folds import FOLDS, Folds, batch_size_for, make_folds
 from corral.tuning.planning import RacePlan, Speed, counted_plan
 from corral.tuning.progress import SearchProgress
@@ -30,6 +32,7 @@ from corral.tuning.proposals import propose
 from corral.tuning.rates import Rates
 from corral.tuning.space import Range, Scale, Space
 from corral.tuning.study import Study
+from corral.validation.splits import Split
 
 PROXY_WIDTH = 0.5
 """Recipes are compared, and reports measured, on a network with this width factor."""
@@ -40,6 +43,8 @@ _RACE_REACH = 6
 _NARROW_SHARE = 0.25  # of the usual length: down to it, a shorter run beats a width factor below 1
 _LONGEST = 3.0  # times the usual number of epochs
 _ROWS_FOR_TEN_FOLDS = 3000
+_ENOUGH_VALIDATION_ROWS = 1500
+_TIMED_STEPS = 3
 _CPU_BATCH = 64  # the maps of more images outgrow the caches
 
 
@@ -122,6 +127,26 @@ class ImageProblem:
         proposed = propose(family).without(Dropout, EMA)
         return Space(proposed, self.decay(steps), Range(LabelSmoothing(0.2), 0.05, 0.4))
 
+    def steps(self, effort: Effort) -> int:
+        return round(SIZES[effort].length * self.usual_steps)
+
+    def other_folds(self, effort: Effort) -> Sequence[Split]:
+        """Those that a network is also scored on before it joins other models."""
+        wanted = _ENOUGH_VALIDATION_ROWS // len(self.folds.scoring.validation)
+        return () if effort == "fast" else self.folds.racing[:wanted]
+
+    def expected_seconds(self, effort: Effort) -> tuple[float, float]:
+        """For ``search_images`` without a time limit, and for ``train_other_folds``."""
+        size, config = SIZES[effort], TrialConfig(Recipe(), self.lr, _TIMED_STEPS, self.batch_size)
+        (timed,) = TrialRunner(self.family(PROXY_WIDTH)).run([Trial(config, self.folds.scoring, 0)])
+        plan = counted_plan(self.steps(effort), size.rounds, stacked=False)
+        race = sum(math.ceil(count / self.workers) * steps for count, steps in plan.rungs)
+        final, others = (
+            math.ceil(count / self.workers) * plan.final_steps * _cost(size.width)
+            for count in (2, len(self.other_folds(effort)))
+        )
+        return (race + final) * timed.step_seconds, others * timed.step_seconds
+
 
 def search_images(
     problem: ImageProblem,
@@ -138,7 +163,7 @@ def search_images(
     if checkpoint is not None:
         identity = [*proxy.fingerprint(), problem.folds.scoring, effort, recipe, seed, *settings]
         journal = Journal(checkpoint, digest(identity))
-    width, steps = size.width, round(size.length * problem.usual_steps)
+    width, steps = size.width, problem.steps(effort)
     space = problem.space(proxy, steps) if recipe is None else Space(recipe)
     rates = Rates(Scale(problem.lr, problem.lr))
     study = Study(
@@ -172,6 +197,21 @@ def search_images(
         closing = Speed(speed.step * _cost(width), 4 * speed.snapshot * _cost(width))
         trained = study.finish(longest, closing, family=problem.family(width))
     return study, trained, PROXY_WIDTH if trained.family is proxy else width
+
+
+def train_other_folds(study: Study, trained: Trained, splits: Sequence[Split]) -> list[Trained]:
+    """The same training on each of ``splits``. After Ctrl-C there are none."""
+    trials = [
+        replace(trained.trial, split=split, seed=trained.trial.seed + index)
+        for index, split in enumerate(splits, 1)
+        if split is not trained.trial.split
+    ]
+    runner = replace(study.runner, family=trained.family)
+    results = runner.run(trials, snapshot_marks(trained.trial), stack=False)
+    if study.budget.interrupted:
+        return []
+    others = [Trained(trained.family, *run, trained.patience) for run in zip(trials, results, strict=True)]
+    return [each for each in others if not has_diverged(each.scored)]
 
 
 def _cost(width: float) -> float:
