@@ -78,7 +78,7 @@ class ImageEnsemble:
         """Weights for the constant, the probes and the network."""
         probes, networks, pair = self.probes, self.networks, self.pair
         if probes is not None and (networks is None or probes.mixture.weights[0] < 1):
-            alone = Mixture(torch.tensor([0.0, 1.0, 0.0]), 1.0, probes.mixture.validation)
+            alone = Mixture(torch.tensor([0.0, 1.0, 0.0], device="cpu"), 1.0, probes.mixture.validation)
             if pair is None or not self.network_is_promising:
                 return alone
             gain = pair.validation.gain_over(alone.validation)
@@ -87,7 +87,7 @@ class ImageEnsemble:
             if pair.weights[1]:
                 return pair
         assert networks is not None
-        return Mixture(torch.tensor([0.0, 0.0, 1.0]), 1.0, networks.validation)
+        return Mixture(torch.tensor([0.0, 0.0, 1.0], device="cpu"), 1.0, networks.validation)
 
     @property
     def probe_weight(self) -> float:
