@@ -3,13 +3,13 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import nn
 
-from corral.core import Recipe
+from corral.core import Objective, Recipe
 from corral.core.modes import evaluating
 from corral.core.network import Network, call
 from corral.core.randomness import seeded, seeded_alone
@@ -20,7 +20,7 @@ from corral.families.evaluation import DIVERGED, FINITE_BELOW, MetricRows, row_l
 from corral.families.profile import ModelProfile, profile_model, scale_logits
 from corral.models import Stack
 from corral.models.convolutional import to_channels_last
-from corral.training.batches import Examples, for_members
+from corral.training.batches import Data, Examples, for_members
 from corral.training.loop import Loop
 from corral.training.setup import Setup, enter_training_mode
 from corral.trials.course import Course
@@ -79,7 +79,7 @@ class ModuleFamily:
     units: np.ndarray = field(default_factory=lambda: np.arange(0))
     _batches: dict[bytes, list[Examples]] = field(default_factory=dict, init=False, repr=False)
 
-    def changed(self, **fields: Any) -> "ModuleFamily":
+    def changed(self, **fields: Any) -> Self:
         """A copy that keeps the profile, so ``fields`` must not change the model or the batches."""
         family = replace(self, **fields)
         vars(family)["profile"] = self.profile
@@ -167,21 +167,26 @@ class ModuleFamily:
     def train(self, trials: Sequence[Trial], course: Course) -> list[TrialResult]:
         loop = self.start(trials, course.seconds)
         results = course.follow(loop, len(trials), partial(self._add_snapshot, loop, trials))
-        for trial, result in zip(trials, results, strict=True):
-            if self.metric is not None and len(rows := trial.split.validation):
-                best = result.snapshots[best_snapshot(result)].validation
-                best.metric_blocks = self.metric_rows(best, rows).blocks(self.units[rows])
-                if not trial.keep_outputs:
-                    best.outputs = None
+        self._add_metric_blocks(trials, results)
         return results
+
+    def setup_for(self, trials: Sequence[Trial]) -> Setup:
+        """That of the first trial, with every trial's seed."""
+        config = trials[0].config
+        return replace(
+            self.setup,
+            recipe=config.recipe,
+            lr=config.lr,
+            batch_size=config.batch_size,
+            seed=[trial.seed for trial in trials],
+            bfloat16=self.profile.bfloat16,
+        )
 
     def start(self, trials: Sequence[Trial], seconds: float | None = None) -> Loop:
         """A loop over one trial's model, or over a stack for several."""
         configs, seeds = [trial.config for trial in trials], [trial.seed for trial in trials]
         first, batch_size = configs[0], configs[0].batch_size
-        setup = replace(self.setup, recipe=first.recipe, lr=first.lr, batch_size=batch_size, seed=seeds)
-        setup = replace(setup, bfloat16=self.profile.bfloat16)
-        models = [self.build(trial.seed, trial.start) for trial in trials]
+        setup, models = self.setup_for(trials), [self._starting_model(trial) for trial in trials]
         if len(trials) > 1:
             model: nn.Module = Stack(models)
             recipe = Recipe.stack([config.recipe for config in configs])
@@ -191,7 +196,7 @@ class ModuleFamily:
         if self.unlabelled is not None and any(config.recipe.reads_unlabelled for config in configs):
             every_row = np.arange(self.unlabelled.rows)
             setup = replace(setup, unlabelled=self.unlabelled.for_training(every_row, batch_size, seeds[0]))
-        source = setup.source(model, self.data.for_training(trials[0].split.train, batch_size, seeds[0]))
+        source = setup.source(model, self._training_data(trials[0]))
         rows = None if source.tensors is None else [torch.from_numpy(trial.split.train) for trial in trials]
         return setup.start(model, source, first.steps, rows=rows, seconds=seconds)
 
@@ -201,12 +206,31 @@ class ModuleFamily:
         factor = float(self.grid[best_temperature(evaluation.losses, evaluation.weights)])
         return MetricRows(self.metric, evaluation.outputs, self.batches(rows), factor)
 
+    def _starting_model(self, trial: Trial) -> nn.Module:
+        return self.build(trial.seed, trial.start)
+
+    def _training_data(self, trial: Trial) -> Data:
+        return self.data.for_training(trial.split.train, trial.config.batch_size, trial.seed)
+
+    def _add_metric_blocks(self, trials: Sequence[Trial], results: list[TrialResult]) -> None:
+        for trial, result in zip(trials, results, strict=True):
+            if self.metric is not None and len(rows := trial.split.validation):
+                best = result.snapshots[best_snapshot(result)].validation
+                best.metric_blocks = self.metric_rows(best, rows).blocks(self.units[rows])
+                if not trial.keep_outputs:
+                    best.outputs = None
+
     def _add_snapshot(self, loop: Loop, trials: Sequence[Trial], results: list[TrialResult]) -> None:
-        model, keep_outputs = loop.objective.model, any(trial.keep_outputs for trial in trials)
-        validation = self._evaluate(loop, trials[0].split.validation, keep_outputs)
-        training = self._evaluate(loop, trials[0].training_sample, keep_outputs)
+        self._record(loop.objective, loop.step, trials, results)
+
+    def _record(
+        self, objective: Objective, step: int, trials: Sequence[Trial], results: list[TrialResult]
+    ) -> None:
+        model, keep_outputs = objective.model, any(trial.keep_outputs for trial in trials)
+        validation = self._evaluate(objective, trials[0].split.validation, keep_outputs)
+        training = self._evaluate(objective, trials[0].training_sample, keep_outputs)
         for member, (trial, result) in enumerate(zip(trials, results, strict=True)):
-            latest = Snapshot(loop.step, validation[member], training[member])
+            latest = Snapshot(step, validation[member], training[member])
             result.snapshots.append(latest)
             best = result.snapshots[best_snapshot(result)]
             if trial.keep_states == "all" or (trial.keep_states == "best" and best is latest):
@@ -219,16 +243,16 @@ class ModuleFamily:
                     if snapshot is not best or self.metric is None:
                         snapshot.validation.outputs = None
 
-    def _evaluate(self, loop: Loop, rows: np.ndarray, keep_outputs: bool) -> list[Evaluation]:
+    def _evaluate(self, objective: Objective, rows: np.ndarray, keep_outputs: bool) -> list[Evaluation]:
         """One for each member."""
-        network = Network(loop.objective.model)
+        network = Network(objective.model)
         if not len(rows):
             return [Evaluation() for _ in range(network.members)]
         scored: list[tuple[np.ndarray, np.ndarray]] = []
         outputs: list[list[Tree]] = []
         for batch in self.batches(rows):
             output = network(for_members(batch.x, network.members))
-            scored.append(row_losses(loop.objective.criterion, output, batch, self.grid))
+            scored.append(row_losses(objective.criterion, output, batch, self.grid))
             small = (
                 sum(each[0].numel() for each in tensors(output)) * len(self.batches(rows))
                 < _MOST_KEPT_OUTPUTS

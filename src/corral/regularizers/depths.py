@@ -29,7 +29,7 @@ def parameter_depths(model: nn.Module, x: Tree = None) -> dict[str, int]:
         >>> corral.parameter_depths(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)))
         {'0.weight': 0, '0.bias': 0, '2.weight': 1, '2.bias': 1}
     """
-    blocks = list(_blocks(model)) or _layers(model)
+    blocks = list(repeated_blocks(model)) or _layers(model)
     block_of = {id(weight): block for block in reversed(blocks) for weight in block.parameters()}
     ordered = _in_order_of_definition(model, block_of) if x is None else _in_order_of_use(model, x)
     reached: dict[nn.Module, int] = {}
@@ -75,14 +75,14 @@ def layerwise_groups(model: nn.Module, lr: float, decay: float, x: Tree = None) 
     return [{"params": groups[depth], "lr": lr * decay ** (top - depth)} for depth in sorted(groups)]
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost repeated modules, or the ones within them where they are stages, as in a ResNet."""
     members = _repeated_members(module)
     for child in module.children():
         if child in members and not any(map(_is_uniform_list, [child, *child.children()])):
             yield child
         else:
-            yield from _blocks(child)
+            yield from repeated_blocks(child)
 
 
 def _repeated_members(module: nn.Module) -> list[nn.Module]:

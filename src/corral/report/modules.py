@@ -1,9 +1,10 @@
 """The report on a recipe for any module."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +21,10 @@ from corral.families.profile import has_classes
 from corral.regularizers import L1, GroupLasso
 from corral.report import findings
 from corral.report.ablation import RUNS_ON_HALVES, SWEPT_PARTS, Ablation, variants
-from corral.report.arms import Arm
+from corral.report.arms import Arm, paired
 from corral.report.constant import constant_outputs
-from corral.report.contents import Report, Selection, Skill
+from corral.report.contents import Effect, Findings, Report, Selection, Skill
+from corral.report.wording import number
 from corral.training.evaluation import concatenated
 from corral.trials.dataset import sample_inputs, shuffled
 from corral.trials.runner import TrialRunner
@@ -35,9 +37,20 @@ _FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS = 4, 8
 _LOSS_NAMES = {"cross_entropy": "log loss", "binary_cross_entropy": "log loss", "mse": "squared error"}
 
 
+class Control(NamedTuple):
+    """A simpler way to train the model, such as ``"a plain fine-tune"``."""
+
+    name: str
+    config: TrialConfig
+
+
 @dataclass(frozen=True)
 class AblationSpec:
-    """A configuration to examine on a split that did not choose it, and the steps that all runs may take."""
+    """A configuration to examine on a split that did not choose it, and the steps that all runs may take.
+
+    Attributes:
+        controls: What a pretrained model is compared with. Its runs are dear, so each arm is then one run.
+    """
 
     family: ModuleFamily
     config: TrialConfig
@@ -45,6 +58,7 @@ class AblationSpec:
     seed: int
     workers: int
     steps: float
+    controls: Sequence[Control] = ()
 
 
 def module_report(
@@ -62,13 +76,14 @@ def module_report(
         raise CorralError(f"effort must be a number above 0, but got {effort!r}.")
     family, recipe = spec.family.changed(metric=None), spec.config.recipe
     with seeded(spec.seed, family.device), torch.inference_mode(False):
-        reader, members = _ModuleReader(family, spec.split), 4 if family.stack_size > 1 else 2
+        reader, members = _ModuleReader(family, spec.split), _runs_in_an_arm(spec)
         runs = members * (len(variants(recipe)) + 2 * SWEPT_PARTS) + RUNS_ON_HALVES
         runner = TrialRunner(family, spec.workers)
         whole = Ablation(runner, spec.config, [spec.split] * members, family.units, [reader], (), spec.seed)
         ablation = _with_marks(whole.shortened(effort * spec.steps / (runs * spec.config.steps)))
         selection = _selection(ablation, family)
         (arms,), (halves,) = ablation.run(), ablation.run_on_halves()
+        controls = {each.name: _train_control(ablation, whole, each.config) for each in spec.controls}
         target = _target(reader, arms[recipe], estimate)
         if metric is not None and spec.family.metric is not None:
             own = spec.family.metric
@@ -78,13 +93,15 @@ def module_report(
             target = replace(target, skill=skill, beats_constant=bool(max(ends) < constant))
         sample = sample_inputs(family.data, family.setup.batch_size)
     inputs = sample[0].flatten(1) if sample is not None and sample[0].is_floating_point() else None
+    found = findings.find(recipe, arms, halves, replace(target, **known))
+    found, comparison = _with_controls(found, arms[recipe], controls)
     return Report(
         title,
-        [findings.find(recipe, arms, halves, replace(target, **known))],
+        [found],
         code,
         findings.constraints(recipe, family.data.rows, family.profile.weights, inputs),
         selection,
-        [*notes, ablation.describe(whole)],
+        [*comparison, *notes, ablation.describe(whole)],
     )
 
 
@@ -140,6 +157,35 @@ class _ModuleReader:
             return False
         with torch.no_grad():
             return main_tensor(by_row(call(self.family.build(0).eval(), batch.x))).ndim <= 2
+
+
+def _runs_in_an_arm(spec: AblationSpec) -> int:
+    if spec.controls:
+        return 1
+    return 4 if spec.family.stack_size > 1 else 2
+
+
+def _train_control(ablation: Ablation, whole: Ablation, config: TrialConfig) -> Arm:
+    """On the ablation's rows, and shortened as much as that was."""
+    steps = math.ceil(config.steps * ablation.config.steps / whole.config.steps)
+    (arms,) = replace(ablation, config=replace(config, steps=steps)).train([config.recipe])
+    return arms[config.recipe]
+
+
+def _with_controls(found: Findings, full: Arm, controls: dict[str, Arm]) -> tuple[Findings, list[str]]:
+    """With an effect for each control, and a sentence that gives their losses."""
+    gains = {name: paired(full.rows, arm.stopped, full.stopped) for name, arm in controls.items()}
+    if not gains:
+        return found, []
+    effects = [Effect(f"Going beyond {name}", gain) for name, gain in gains.items()]
+    others = " and ".join(
+        f"{name} has {number(found.ablated_loss + gain.value)}" for name, gain in gains.items()
+    )
+    note = (
+        f"On the report's rows, fine-tuning as searched has a {found.loss_name} of "
+        f"{number(found.ablated_loss)}, while {others}."
+    )
+    return replace(found, effects=[*effects, *found.effects]), [note]
 
 
 def _with_marks(ablation: Ablation) -> Ablation:

@@ -23,7 +23,7 @@ from corral.training.hardware import choose_device
 from corral.training.joining import joined
 from corral.training.loop import Loop, RateSchedule, constant_rate
 from corral.training.progress import ProgressBar, progress_bar
-from corral.training.setup import MakeOptimizer, Setup, enter_training_mode
+from corral.training.setup import MakeGroups, MakeOptimizer, Setup, enter_training_mode
 from corral.training.stopping import EarlyStopping
 from corral.validation.metrics import Metric, MetricSpec, as_metric
 
@@ -72,6 +72,8 @@ def train(
     schedule: RateSchedule = constant_rate,
     warmup: float = 0.0,
     layer_decay: float | None = None,
+    parameter_groups: MakeGroups | None = None,
+    prepare: Callable[[nn.Module], object] | None = None,
     max_grad_norm: float | None = None,
     batch_size: int = 64,
     accumulation: int = 1,
@@ -105,6 +107,9 @@ def train(
         schedule: From progress in [0, 1] to a factor on ``lr``.
         warmup: The share of the run over which the rate rises. ``schedule`` runs over the rest.
         layer_decay: Each block learns at this factor times the rate of the one above; the head, at ``lr``.
+        parameter_groups: From the model to the optimizer's groups, in place of ``layer_decay``. A group's
+            ``"lr_scale"`` is a factor on ``lr``.
+        prepare: Called with the model once it is in training mode, to freeze layers or set weights.
         max_grad_norm: Clip the gradient to this norm before each step.
         accumulation: How many batches make one step. Each counts by its number of targets.
         rows: For a population, the rows of ``data`` that each member trains on.
@@ -129,6 +134,7 @@ def train(
         bfloat16=bfloat16,
         warmup=warmup,
         layer_decay=layer_decay,
+        parameter_groups=parameter_groups,
         max_grad_norm=max_grad_norm,
         accumulation=accumulation,
     )
@@ -136,6 +142,8 @@ def train(
     if device is not None:
         model.to(choose_device(device))
     enter_training_mode(model)
+    if prepare is not None:
+        prepare(model)
     source = setup.source(model, data)
     if source.tensors is not None:
         require_labels(source.tensors.y)

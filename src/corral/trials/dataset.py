@@ -1,7 +1,7 @@
 """A user's data as rows that can be picked by number, whatever form it came in."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from corral.errors import CorralError
 from corral.training.batches import Data, Examples, Source, take
 from corral.training.evaluation import concatenated
 from corral.training.forms import collate, is_dataset
+from corral.trials.batching import LengthGroupedBatches
 
 _ROWS_COMPARED = 16
 _SAMPLE_ROWS = 1500
@@ -45,6 +46,7 @@ class IndexedData:
         self._collate: Callable[[Any], Any] = collate
         self._loader_workers = 0
         self._sampling_weights: Tensor | None = None
+        self._lengths: dict[int, int] = {}
         if isinstance(data, loading.DataLoader):
             self.batch_size, self._collate, self._loader_workers = (
                 data.batch_size,
@@ -70,6 +72,28 @@ class IndexedData:
         sampler = _Draws(len(rows), weights, seed)
         return self._loader(rows, batch_size, sampler=sampler, drop_last=len(rows) > batch_size)
 
+    @property
+    def draws_by_weight(self) -> bool:
+        """Whether the user's loader draws some rows more often than others."""
+        return self._sampling_weights is not None
+
+    def of_like_lengths(self, rows: np.ndarray, batch_size: int, seed: int, fixed: bool) -> Data:
+        """``for_training``, with little padding and, if ``fixed``, the same batches in every epoch."""
+        if self.draws_by_weight:
+            return self.for_training(rows, batch_size, seed)
+        batches = LengthGroupedBatches(rows, self.by_length, batch_size, seed, fixed)
+        if self.tensors is None:
+            return self._loader(np.arange(self.rows), 1, batch_sampler=batches)
+        return loading.DataLoader(
+            range(self.rows),  # type: ignore[arg-type]
+            batch_sampler=batches,
+            collate_fn=partial(_take_rows, self.tensors, self.device),
+        )
+
+    def by_length(self, rows: np.ndarray) -> np.ndarray:
+        """Those rows, shortest first."""
+        return rows[np.argsort(self._lengths_of(rows), kind="stable")] if self._lengths_vary else rows
+
     def batches(self, rows: np.ndarray, batch_size: int, seed: int = 0) -> list[Examples]:
         """Those rows in order, in memory."""
         if self.tensors is not None:
@@ -94,6 +118,18 @@ class IndexedData:
             one.shape != other.shape or not torch.equal(one.nan_to_num(), other.nan_to_num())
             for one, other in zip(first, second, strict=True)
         )
+
+    @cached_property
+    def _lengths_vary(self) -> bool:
+        return self.tensors is None and len(set(self._lengths_of(self.sample(_ROWS_COMPARED)))) > 1
+
+    def _lengths_of(self, rows: np.ndarray) -> list[int]:
+        """The size of each row's inputs, when it is collated alone."""
+        for row in rows.tolist():
+            if row not in self._lengths:
+                inputs = self._collate([self._dataset[row]])[0]
+                self._lengths[row] = sum(values.numel() for values in tensors(inputs))
+        return [self._lengths[row] for row in rows.tolist()]
 
     def _loader(self, rows: np.ndarray, batch_size: int, workers: bool = True, **options: Any) -> Any:
         return loading.DataLoader(
@@ -154,6 +190,10 @@ class _Draws(loading.Sampler[int]):
         if self.probabilities is None:
             return iter(self.random.permutation(self.rows).tolist())
         return iter(self.random.choice(self.rows, self.rows, p=self.probabilities).tolist())
+
+
+def _take_rows(examples: Examples, device: torch.device, rows: list[int]) -> Examples:
+    return take(examples, torch.tensor(rows, device=device))
 
 
 def _collate_and_split(collate: Callable[[Any], Any], model: nn.Module, items: Any) -> tuple[Tree, Tree]:

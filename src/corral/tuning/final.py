@@ -81,6 +81,13 @@ class Trained:
     def cross_fitted_losses(self) -> np.ndarray:
         return validation_losses(self.result)[*self.cross_fitted_choices, np.arange(len(self.weights))]
 
+    @property
+    def losses_by_row(self) -> np.ndarray:
+        """For every row of the data, its cross-fitted loss, or NaN if it was not validated."""
+        losses = np.full(self.family.data.rows, np.nan)
+        losses[self.trial.split.validation] = np.where(self.weights > 0, self.cross_fitted_losses, np.nan)
+        return losses
+
     def estimated_loss(self) -> Interval:
         return mean_interval(
             self.cross_fitted_losses, self.weights, self.family.units[self.trial.split.validation]

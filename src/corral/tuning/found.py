@@ -1,5 +1,6 @@
 """What a search returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from torch import nn
 from corral.core import CrossEntropy, Recipe
 from corral.data.atomic import PathLike
 from corral.families.evaluation import FINITE_BELOW
+from corral.families.module import ModuleFamily
 from corral.report.contents import Report
 from corral.report.findings import as_code
 from corral.report.modules import AblationSpec, module_report
@@ -18,14 +20,16 @@ from corral.training.loop import flat_then_linear
 from corral.training.setup import Setup
 from corral.trials.types import TrialConfig
 from corral.tuning.final import Trained
+from corral.tuning.racing import Standing
 from corral.tuning.space import Space
 from corral.tuning.study import Record, Study
 from corral.validation.estimates import Interval, block_error
+from corral.validation.metrics import Metric
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_REPORT_STEPS = 2.0  # times those of the search
+REPORT_STEPS = 2.0  # times those of the search
 _SHARED_WITH_TRAIN = ("optimizer", "warmup", "max_grad_norm", "accumulation", "bfloat16")
 
 
@@ -73,10 +77,10 @@ class Found:
             steps, stop = inherited + trained.refit_steps, inherited + trained.refit.step
         config = TrialConfig(config.recipe, config.lr, steps, config.batch_size)
         spec = AblationSpec(
-            family, config, study.folds.scoring, study.seed, study.workers, _REPORT_STEPS * study.steps_taken
+            family, config, study.folds.scoring, study.seed, study.workers, REPORT_STEPS * study.steps_taken
         )
         rows = [trial_row(study, record) for record in study.records]
-        trials = pd.DataFrame(rows, columns=None if rows else list(_columns(study)))
+        trials = pd.DataFrame(rows, columns=None if rows else list(_columns(study.space)))
         trials["winner"] = [
             (each.config.recipe, each.config.lr) == (config.recipe, config.lr) for each in study.records
         ]
@@ -91,7 +95,7 @@ class Found:
             trained.inverse_temperature,
             study.budget.interrupted,
             trained.models(trained.inverse_temperature)[-1],
-            _settings(trained, config, stop),
+            train_settings(family, config, stop),
             trials,
             study.space,
             describe(study, trained),
@@ -125,8 +129,9 @@ class Found:
         return f"{as_code(self.recipe.named_in(self.model))}\n{call}"
 
 
-def _settings(trained: Trained, config: TrialConfig, stop: int) -> dict[str, Any]:
-    family, schedule = trained.family, trained.family.setup.schedule
+def train_settings(family: ModuleFamily, config: TrialConfig, stop: int) -> dict[str, Any]:
+    """The arguments of ``corral.train`` for a run that was taken at step ``stop``."""
+    schedule = family.setup.schedule
     setup = vars(family.setup) | {"bfloat16": family.profile.bfloat16}
     rows_a_step = config.batch_size * family.setup.accumulation
     settings = {
@@ -201,33 +206,50 @@ def describe(study: Study, trained: Trained) -> tuple[str, ...]:
 
 
 def trial_row(study: Study, record: Record) -> dict[str, Any]:
+    return row_of(
+        study.space,
+        study.family.metric,
+        record.round,
+        record.config,
+        record.candidate.strengths,
+        record.standing,
+    )
+
+
+def row_of(
+    space: Space,
+    metric: Metric | None,
+    round_index: int,
+    config: TrialConfig,
+    strengths: Sequence[float | None],
+    standing: Standing,
+) -> dict[str, Any]:
     """A row of ``Found.trials``. Scores are in the metric's own units."""
-    standing, metric = record.standing, study.family.metric
     score, training_score, loss = (
         each if each < FINITE_BELOW else np.inf
         for each in (standing.score, standing.training_score, standing.loss)
     )
     if metric is not None:
         score, training_score = metric.as_loss(score), metric.as_loss(training_score)
-    pairs = zip(study.space.ranges, record.candidate.strengths, strict=True)
-    strengths = [each.part.off if strength is None else strength for each, strength in pairs]
-    error = np.nan if standing.diverged else block_error(standing.blocks)
+    pairs = zip(space.ranges, strengths, strict=True)
     values = [
-        record.round,
+        round_index,
         standing.steps,
         standing.stop,
         score,
         training_score,
-        record.config.lr,
-        *strengths,
+        config.lr,
+        *(each.part.off if strength is None else strength for each, strength in pairs),
+        config.recipe,
+        np.nan if standing.diverged else block_error(standing.blocks),
+        loss,
+        standing.seconds,
     ]
-    return dict(
-        zip(_columns(study), [*values, record.config.recipe, error, loss, standing.seconds], strict=True)
-    )
+    return dict(zip(_columns(space), values, strict=True))
 
 
-def _columns(study: Study) -> list[str]:
-    classes = [type(each.part).__name__ for each in study.space.ranges]
+def _columns(space: Space) -> list[str]:
+    classes = [type(each.part).__name__ for each in space.ranges]
     names = [
         f"{name}_{classes[: index + 1].count(name)}".removesuffix("_1") for index, name in enumerate(classes)
     ]

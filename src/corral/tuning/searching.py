@@ -9,38 +9,44 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
+from torch import nn
 
 from corral.core import Recipe, Regularizer
 from corral.core.losses import LossSpec
 from corral.core.randomness import seeded
 from corral.data.atomic import PathLike
 from corral.errors import CorralError, CorralWarning
-from corral.families.module import MakeModel, ModuleFamily, check_independent, new_model
+from corral.families.module import MakeModel, ModuleFamily
 from corral.families.profile import has_classes
 from corral.training.batches import Data
 from corral.training.budget import Budget
 from corral.training.hardware import choose_device
 from corral.training.loop import flat_then_linear
 from corral.training.parallel import count_workers
-from corral.training.progress import progress_bar
+from corral.training.progress import ProgressBar, progress_bar
 from corral.training.setup import MakeOptimizer, Setup
 from corral.trials.dataset import IndexedData
-from corral.trials.fingerprints import digest
-from corral.trials.journal import Journal
-from corral.tuning.folds import batch_size_for, make_folds
+from corral.tuning.folds import Folds, batch_size_for, make_folds
 from corral.tuning.found import Found, trial_row
 from corral.tuning.from_scratch import conduct, rates_for, with_best_optimizer, with_timed_batches
+from corral.tuning.pretrained.detection import load_model
+from corral.tuning.pretrained.searching import learns_from_scratch, search_pretrained, space_for
 from corral.tuning.progress import SearchProgress
 from corral.tuning.proposals import propose
 from corral.tuning.rates import given_rates
+from corral.tuning.request import Request
 from corral.tuning.space import Space
-from corral.tuning.study import Record, Study
+from corral.tuning.study import Study
 from corral.validation.metrics import MetricSpec, as_metric
 
 _AUGMENTS = (
     "The {} gives other inputs each time a row is read, so validation inputs are augmented too, and the "
     "scores are not those of clean inputs. Pass valid= with rows of its own and no random transform, or "
     "leave the transforms out of the Dataset and let the search choose them."
+)
+_SEEDS_ITSELF = (
+    "make_model gives the same weights at each call, but they look untrained and a fine-tuning rate did no "
+    "better than a higher one, so the model was trained from scratch. To fine-tune it, pass pretrained=True."
 )
 
 
@@ -49,6 +55,7 @@ def search(
     data: Data,
     *,
     loss: LossSpec | Mapping[str, LossSpec] | None = None,
+    pretrained: bool | None = None,
     time_limit: float | None = None,
     seed: int = 0,
     space: Space | None = None,
@@ -78,10 +85,12 @@ def search(
     After Ctrl-C it returns the best model so far, with ``interrupted`` set.
 
     Args:
-        make_model: Returns a new, untrained module at each call.
+        make_model: Returns a new module at each call, untrained or pretrained.
         data: ``(x, y)`` or ``(x, y, weight)`` as tensors, a dict that holds ``"labels"``, or a ``Dataset``
             or a ``DataLoader`` that yields those.
         loss: As for ``Objective``. By default it is cross-entropy or, for dicts with labels, the model's own.
+        pretrained: Whether to fine-tune. By default it is so if two calls of ``make_model`` with different
+            seeds agree on most weights.
         time_limit: Seconds for the whole call. The work is sized to use them.
         space: What to search, in place of what ``propose_space`` gives.
         fixed: Parts that every recipe holds. Others of their classes are not searched.
@@ -95,7 +104,7 @@ def search(
         embargo: How much time before each validation block is not trained on, for overlapping windows.
         unlabelled: Inputs without targets. They are used if validation shows that they help.
         epochs: The most that any network trains for.
-        rounds: The most rounds of trials: by default 4, or as many as the time limit allows.
+        rounds: The most rounds of trials: by default 4, or 2 for fine-tuning, or more if a time limit allows.
         warmup, max_grad_norm, accumulation: As for ``train``.
         checkpoint: A file of finished trials, from which the same call resumes after a kill.
         callback: Is given each trial as it ends, as a dict with the columns of ``Found.trials``.
@@ -120,49 +129,38 @@ def search(
         accumulation=accumulation,
     )
     with seeded(seed, place), torch.inference_mode(False), progress_bar("Searching", None, verbose) as bar:
-        family = _make_family(make_model, data, setup, place, batch_size, valid, unlabelled)
-        chose_batch = not (batch_size or family.data.batch_size)
-        if time_limit is not None and chose_batch:
-            family = with_timed_batches(family)
+        model, template = load_model(make_model, place, pretrained)
+        family = _make_family(make_model, model, data, setup, place, batch_size, valid, unlabelled)
         classes = has_classes(family.loss)
         folds = make_folds(
             family.data, family.valid, classes, seed, budget, groups=groups, times=times, embargo=embargo
         )
-        family = family.changed(units=folds.units, metric=None if metric is None else as_metric(metric))
-        space = Space(propose(family) if space is None else space, Recipe() if fixed is None else fixed)
-        if optimizer is None and lr is None:
-            family = with_best_optimizer(family, space)
-        rates = rates or rates_for(family, optimizer, chose_batch)
-        journal, progress = Journal(), SearchProgress(bar, budget)
-        if checkpoint is not None:
-            settings = [folds.scoring, *folds.racing, repr(space), rates, seed, time_limit, epochs]
-            journal = Journal(checkpoint, digest([*family.fingerprint(), *settings]))
-
-        def on_record(record: Record) -> None:
-            progress.show(row := trial_row(study, record), family.metric)
-            if callback is not None:
-                callback(row)
-
-        study = Study(
-            family,
-            folds,
-            space,
-            rates,
-            seed,
-            budget,
-            count_workers(n_jobs, place),
-            journal,
-            progress.advance,
-            on_record,
+        family = replace(family, units=folds.units, metric=None if metric is None else as_metric(metric))
+        request = Request(
+            space=space,
+            fixed=Recipe() if fixed is None else fixed,
+            rates=rates,
+            seed=seed,
+            time_limit=time_limit,
+            epochs=epochs,
+            rounds=rounds,
+            chose_batch=not (batch_size or family.data.batch_size),
+            told_pretrained=bool(pretrained),
+            checkpoint=checkpoint,
+            callback=callback,
+            verbose=verbose,
+            workers=count_workers(n_jobs, place),
         )
         if (family.valid or family.data).augments_at_random():
-            study.warnings.append(_AUGMENTS.format("data" if valid is None else "validation set"))
-        with suppress(KeyboardInterrupt), budget.interruptible():
-            conduct(study, epochs, rounds, progress)
-        if study.best is None:
-            raise KeyboardInterrupt
-        found = Found.of(study, study.best)
-    for warning in study.warnings:
+            request.warnings.append(_AUGMENTS.format("data" if valid is None else "validation set"))
+        if template is None:
+            found = _search_from_scratch(family, folds, request, budget, bar)
+        elif template.looks_untrained and learns_from_scratch(family, template, folds, request, budget):
+            found = _search_from_scratch(family, folds, request, budget, bar)
+            found = replace(found, notes=(*found.notes, _SEEDS_ITSELF))
+        else:
+            found = search_pretrained(family, template, folds, request, budget, bar)
+    for warning in request.warnings:
         warnings.warn(warning, CorralWarning, stacklevel=2)
     return found
 
@@ -172,6 +170,7 @@ def propose_space(
     data: Data,
     *,
     loss: LossSpec | Mapping[str, LossSpec] | None = None,
+    pretrained: bool | None = None,
     unlabelled: Data = None,
     optimizer: MakeOptimizer | None = None,
     device: str | torch.device = "auto",
@@ -180,11 +179,47 @@ def propose_space(
     place = choose_device(device)
     with seeded(0, place), torch.inference_mode(False):
         setup = Setup(loss=loss, optimizer=optimizer)
-        return propose(_make_family(make_model, data, setup, place, unlabelled=unlabelled))
+        model, template = load_model(make_model, place, pretrained)
+        family = _make_family(make_model, model, data, setup, place, unlabelled=unlabelled)
+        return (
+            propose(family) if template is None or template.looks_untrained else space_for(family, template)
+        )
+
+
+def _search_from_scratch(
+    family: ModuleFamily, folds: Folds, request: Request, budget: Budget, bar: ProgressBar
+) -> Found:
+    optimizer = family.setup.optimizer
+    if request.time_limit is not None and request.chose_batch:
+        family = with_timed_batches(family)
+    space = Space(propose(family) if request.space is None else request.space, request.fixed)
+    if optimizer is None and request.rates is None:
+        family = with_best_optimizer(family, space)
+    rates = request.rates or rates_for(family, optimizer, request.chose_batch)
+    progress = SearchProgress(bar, budget)
+    study = Study(
+        family,
+        folds,
+        space,
+        rates,
+        request.seed,
+        budget,
+        request.workers,
+        request.journal(family, folds, space, rates),
+        progress.advance,
+        lambda record: request.announce(trial_row(study, record), progress, family.metric),
+        warnings=request.warnings,
+    )
+    with suppress(KeyboardInterrupt), budget.interruptible():
+        conduct(study, request.epochs, request.rounds, progress)
+    if study.best is None:
+        raise KeyboardInterrupt
+    return Found.of(study, study.best)
 
 
 def _make_family(
     make_model: MakeModel,
+    model: nn.Module,
     data: Data,
     setup: Setup,
     device: torch.device,
@@ -192,8 +227,6 @@ def _make_family(
     valid: Data = None,
     unlabelled: Data = None,
 ) -> ModuleFamily:
-    model = new_model(make_model, 0, device)
-    check_independent(model, new_model(make_model, 1, device))
     rows = IndexedData(data, device, model=model)
     setup = replace(
         setup,

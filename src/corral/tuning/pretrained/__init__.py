@@ -1,0 +1,1 @@
+"""The search for a model that starts from pretrained weights."""
