@@ -14,7 +14,7 @@ USUAL, WEAK, STRONG, UNMIRRORED = (
 
 
 def race_after(scores, shortfall):
-    """``scores`` gives each point's held-out and training score. Differences have an error of about 0.01."""
+    """``scores`` gives each candidate's validation and training score. Differences err by about 0.01."""
     random, race = np.random.default_rng(0), Race(Sampler(SPACE, Scale(0.001, 0.1), 0), USUAL)
     trials = {}
     for point, (score, training) in scores.items():
@@ -36,6 +36,15 @@ def test_a_weak_recipe_that_already_overfits_wins_no_very_short_round(shortfall,
 
 def test_a_weak_recipe_wins_where_nothing_overfits():
     assert race_after({USUAL: (0.5, 0.5), WEAK: (0.4, 0.4)}, 0.7).leader == WEAK
+
+
+@pytest.mark.parametrize(
+    ("leader", "challenger"),
+    [((1.63, 1.62), (0.616, 0.1)), ((0.672, 0.716), (0.492, 0.499))],
+    ids=["leader at chance", "gaps that are noise"],
+)
+def test_a_plain_trial_that_is_far_better_takes_the_lead_however_short_the_round(leader, challenger):
+    assert race_after({USUAL: leader, WEAK: challenger}, 0.9).leader == WEAK
 
 
 def test_a_strong_recipe_that_trails_early_goes_on():

@@ -1,10 +1,9 @@
 """Who runs in each round of a search, and who leads after it.
 
 Every round is a set of whole training runs on one fold from one seed, so its losses compare in pairs.
-Early rounds are short. Strong regularizers fit slowly and look worst there, which three rules allow for:
-a weaker recipe's lead is projected to the final length, ties go to the stronger, and the recipe with the
-most to gain from longer training goes on whatever its rank. Once there are trials enough, a surface
-fitted to them all suggests entrants, and settles close contests.
+Early rounds are short, and strong regularizers fit slowly, so a weaker recipe's lead is discounted for what
+longer training would undo. Once there are trials enough, a surrogate fitted to them all suggests entrants,
+and settles close contests.
 """
 
 import math
@@ -22,13 +21,15 @@ from corral.tuning.surrogate import Surrogate
 from corral.validation.calibration import best_temperature
 from corral.validation.estimates import block_error, block_means
 
-_FEWEST_STEPS = 30
+_MARGIN = 1.5  # the standard errors by which a challenger must win
+_MARGIN_TO_DROP_A_SWITCH = 3.0
+_SURROGATE_MARGIN = 1.0  # in its own standard deviations
+_FEWEST_FOR_A_SURROGATE, _MOST_FOR_A_SURROGATE = 12, 250
 _ALIKE = 0.15  # a difference in total strength that is too small to change the pace of fitting
-# Standard errors by which a challenger must win.
-_STRONGER_WHEN_SHORT, _CONFIRMED, _FIRST_MEETING, _ONE_OF_MANY, _DROPS_SWITCH = 0.25, 0.5, 1.0, 2.0, 3.0
 _HEAD_START = 0.004  # of the score: what a weaker recipe must also win by, for each doubling yet to come
-_FAR_SHORT, _OVERFITS = 0.8, 0.3
-_TRIALS_FOR_A_SURFACE, _MOST_ON_A_SURFACE, _BACKED = 12, 250, 0.75
+_FAR_SHORT = 0.8
+_OVERFITS = 0.3  # the generalization gap, as a share of the score
+_STALLED = 0.5  # by how much a leader's training score may exceed a challenger's validation score
 
 
 @dataclass(frozen=True)
@@ -71,124 +72,134 @@ class Standing:
 
     @property
     def gap(self) -> float:
-        return self.score - self.training_score
+        """The generalization gap. One below zero is the noise of two samples."""
+        return max(self.score - self.training_score, 0.0)
 
 
 class Race:
-    """The state of a search between rounds. It follows from the seed and the trials alone.
-
-    Attributes:
-        useful_steps: Once the best recipes have peaked well before their end, twice what they last needed.
-    """
+    """The state of a search between rounds. It follows from the seed and the trials alone."""
 
     def __init__(self, sampler: Sampler, first: Candidate) -> None:
         self.sampler, self.leader = sampler, first
         self.rounds: list[tuple[int, dict[Candidate, Standing]]] = []
-        self.useful_steps: int | None = None
         self._untried = sampler.portfolio()
         self._carried: list[Candidate] = []
-        self._onward: list[Candidate] = []
-        self._surface: Surrogate | None = None
+        self._surrogate: Surrogate | None = None
 
     def entrants(self, size: int, steps: int) -> list[Candidate]:
-        """The leader, those who did well in the last round, and new sampler from the leader."""
-        longer = bool(self.rounds) and steps > 1.2 * self.rounds[-1][0]
-        stronger = [self.sampler.shifted(self.leader)] * longer
-        favourite, *bets = self._surface.suggest(self.leader, 2 * size) if self._surface else [self.leader]
-        known = [self.leader, *self._onward, favourite, *self._carried[: max(size // 4, 2)], *stronger]
-        tried = {point for length, trials in self.rounds if length == steps for point in trials}
-        new = islice(self._new_points(bets), 20 * size)
-        points: dict[Candidate, None] = {}
-        for point in chain(known, (point for point in new if point not in tried)):
-            points[point] = None
-            if len(points) == size:
+        """The leader, those who did well in the last round, and new mutations of the leader."""
+        known, suggested = [self.leader, *self._carried[:1]], []
+        if self._surrogate is not None:
+            favourite, *suggested = self._surrogate.suggest(self.leader, 2 * size)
+            known.append(favourite)
+        known += self._carried[1 : 1 + max(size // 4, 2)]
+        if self.rounds and steps > self.rounds[-1][0]:
+            known.append(self.sampler.shifted(self.leader))  # a longer run has more to regularize
+        tried = {each for length, standings in self.rounds if length == steps for each in standings}
+        new = (each for each in islice(self._mutations(suggested), 20 * size) if each not in tried)
+        entrants: dict[Candidate, None] = {}
+        for candidate in chain(known, new):
+            entrants[candidate] = None
+            if len(entrants) == size:
                 break
-        return list(points)
+        return list(entrants)
 
-    def record(self, steps: int, trials: dict[Candidate, Standing], shortfall: float) -> None:
+    def record(self, steps: int, standings: dict[Candidate, Standing], shortfall: float) -> None:
         """Take a round in. ``shortfall`` is the share of the final length that its runs lacked."""
-        refining = any(length >= steps for length, _ in self.rounds)
-        self.rounds.append((steps, trials))
-        old = self.leader
-        self._surface = self._fit_surface()
-        one_of_many = refining or self._surface is not None
-        leads = {point: self._lead(point, shortfall, one_of_many) for point in trials if point != old}
+        self.rounds.append((steps, standings))
+        self._surrogate, old = self._fit_surrogate(), self.leader
+        leads = {each: self._lead(each, shortfall) for each in standings if each != old}
         backing = self._backing(list(leads))
-        winners = [point for point, (gain, bar) in leads.items() if gain > (0 if point in backing else bar)]
-        winners.sort(key=lambda point: (-backing.get(point, 0), -leads[point][0]))
+        winners = [
+            each for each, (gain, margin) in leads.items() if gain > (0 if each in backing else margin)
+        ]
+        winners.sort(key=lambda each: (-backing.get(each, 0), -leads[each][0]))
         self.leader = winners[0] if winners else old
-        # The rate matters most, so a change of it that won is tried again at once.
-        climb = self.sampler.rates.position(self.leader.lr) - self.sampler.rates.position(old.lr)
-        self._onward = [self.sampler.with_rate(self.leader, climb)] if climb else []
-        self._note_stops(steps, trials)
-        gains = {point: gain for point, (gain, _) in leads.items()} | {old: 0.0}
-        ranked = sorted(
-            (point for point in trials if not self.sampler.drops_switch(point, self.leader)),
-            key=lambda point: -gains[point],
+        gains = {each: gain for each, (gain, _) in leads.items()} | {old: 0.0}
+        self._carried = self._follow_ups(
+            old, winners, sorted(standings, key=lambda each: -gains[each]), shortfall
         )
-        hopeful = min(ranked, key=lambda p: trials[p].score - shortfall * trials[p].training_score / 2)
-        regularized = [point for point in winners if point in ranked and point != self.sampler.plain(point)]
-        merged = [combined(old, *regularized[:3])] if len(regularized) > 1 else []
-        plain = self.sampler.plain(old)
-        if plain in trials and trials[plain].score < trials[old].score:  # so it may beat the new leader too
-            merged.insert(0, self.sampler.plain(self.leader))
-        deposed = [old] * (self.sampler.total_strength(old) > self.sampler.total_strength(self.leader))
-        carried = [*merged, *deposed, hopeful, *ranked]
-        if climb:
-            carried = [
-                point._replace(lr=self.leader.lr) if point.lr == old.lr else point for point in carried
-            ]
-        self._carried = [point for point in dict.fromkeys(carried) if point != self.leader]
 
-    def _new_points(self, bets: Sequence[Candidate]) -> Iterator[Candidate]:
-        for move in self._untried:
-            yield move(self.leader)
-        yield from bets
+    def _follow_ups(
+        self, old: Candidate, winners: Sequence[Candidate], ranked: Sequence[Candidate], shortfall: float
+    ) -> list[Candidate]:
+        """What the last round suggests trying next, the most promising first."""
+        sampler, leader, standings, ideas = self.sampler, self.leader, self.rounds[-1][1], []
+        ranked = [each for each in ranked if not sampler.drops_switch(each, leader)]
+        # The rate matters most, so a change of it that won is pushed further at once.
+        if climb := sampler.rates.position(leader.lr) - sampler.rates.position(old.lr):
+            ideas.append(sampler.with_rate(leader, climb))
+        if (plain := sampler.plain(old)) in standings and standings[plain].score < standings[old].score:
+            ideas.append(sampler.plain(leader))
+        regularized = [each for each in winners if each in ranked and each != sampler.plain(each)]
+        if len(regularized) > 1:
+            ideas.append(combined(old, *regularized[:3]))
+        if sampler.total_strength(old) > sampler.total_strength(leader):
+            ideas.append(old)
+        # The recipe with the most to gain from longer training goes on whatever its rank.
+        ideas.append(
+            min(
+                ranked,
+                key=lambda each: standings[each].score - shortfall * standings[each].training_score / 2,
+            )
+        )
+        at_new_rate = (
+            each._replace(lr=leader.lr) if each.lr == old.lr else each for each in (*ideas, *ranked)
+        )
+        return [each for each in dict.fromkeys(at_new_rate) if each != leader]
+
+    def _mutations(self, suggested: Sequence[Candidate]) -> Iterator[Candidate]:
+        for mutation in self._untried:
+            yield mutation(self.leader)
+        yield from suggested
         while True:
             yield self.sampler.nearby(self.leader)
 
-    def _fit_surface(self) -> Surrogate | None:
-        rounds = [(steps, {p: trial.score for p, trial in trials.items()}) for steps, trials in self.rounds]
-        if sum(len(scores) for _, scores in rounds) < _TRIALS_FOR_A_SURFACE:
-            return None
-        return Surrogate(self.sampler, rounds[-max(_MOST_ON_A_SURFACE // len(rounds[-1][1]), 1) :])
-
-    def _backing(self, points: Sequence[Candidate]) -> dict[Candidate, float]:
-        """The gains over the leader that the surface is fairly sure of. It cannot drop a switch."""
-        if self._surface is None:
-            return {}
-        gains, covariance = self._surface.gains(points, self.leader)
-        sure = gains - _BACKED * covariance.diagonal().clip(0) ** 0.5
-        pairs = zip(points, sure.tolist(), strict=True)
-        return {p: gain for p, gain in pairs if gain > 0 and not self.sampler.drops_switch(p, self.leader)}
-
-    def _note_stops(self, steps: int, trials: dict[Candidate, Standing]) -> None:
-        best = [trials[self.leader], *sorted(trials.values(), key=lambda trial: trial.score)[:3]]
-        share = max(trial.stop / trial.steps for trial in best)
-        if share < 0.5 or self.useful_steps:
-            self.useful_steps = max(round(2 * share * steps), steps // 3, _FEWEST_STEPS)
-
-    def _lead(self, point: Candidate, shortfall: float, one_of_many: bool) -> tuple[float, float]:
-        """By how much ``point`` beats the leader, and by how much it must."""
-        length = self.rounds[-1][0]
-        pairs = [
-            (trials[self.leader], trials[point])
-            for steps, trials in self.rounds
-            if steps > 0.7 * length and point in trials and self.leader in trials
+    def _fit_surrogate(self) -> Surrogate | None:
+        rounds = [
+            (steps, {each: own.score for each, own in standings.items()}) for steps, standings in self.rounds
         ]
-        gains = np.concatenate([np.subtract(leader.blocks, own.blocks) for leader, own in pairs])
-        gain, error = float(gains.mean()), block_error(gains)
-        bar = _CONFIRMED if len(pairs) > 1 else _ONE_OF_MANY if one_of_many else _FIRST_MEETING
-        extra_weight = self.sampler.total_strength(point) - self.sampler.total_strength(self.leader)
-        if extra_weight < -_ALIKE:
-            # With longer training a head start shrinks, and extra overfitting grows.
-            overfitting = np.mean([own.gap - leader.gap for leader, own in pairs]).clip(0)
-            shrink = (1 - shortfall) ** 0.5
-            gain = min(gain, gain * shrink) - float(overfitting) * (1 / shrink - 1)
-            gain += _HEAD_START * abs(pairs[-1][0].score) * math.log2(1 - shortfall)
-            # One that overfits this early has had its gains, whatever the leader's gap is as yet.
-            if shortfall > _FAR_SHORT and pairs[-1][1].gap > _OVERFITS * abs(pairs[-1][1].score):
-                gain = min(gain, 0.0)
-        elif extra_weight > 0 and shortfall > 0.4 and not one_of_many:
-            bar = _STRONGER_WHEN_SHORT
-        return gain, error * (_DROPS_SWITCH if self.sampler.drops_switch(point, self.leader) else bar)
+        if sum(len(scores) for _, scores in rounds) < _FEWEST_FOR_A_SURROGATE:
+            return None
+        return Surrogate(self.sampler, rounds[-max(_MOST_FOR_A_SURROGATE // len(rounds[-1][1]), 1) :])
+
+    def _backing(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
+        """The gains over the leader that the surrogate is fairly sure of. It cannot drop a switch."""
+        if self._surrogate is None:
+            return {}
+        gains, covariance = self._surrogate.gains(candidates, self.leader)
+        sure = gains - _SURROGATE_MARGIN * covariance.diagonal().clip(0) ** 0.5
+        pairs = zip(candidates, sure.tolist(), strict=True)
+        return {
+            each: gain
+            for each, gain in pairs
+            if gain > 0 and not self.sampler.drops_switch(each, self.leader)
+        }
+
+    def _lead(self, candidate: Candidate, shortfall: float) -> tuple[float, float]:
+        """By how much ``candidate`` beats the leader in rounds of this length, and by how much it must."""
+        length = self.rounds[-1][0]
+        meetings = [
+            (standings[self.leader], standings[candidate])
+            for steps, standings in self.rounds
+            if steps > 0.7 * length and candidate in standings and self.leader in standings
+        ]
+        gains = np.concatenate([leader.blocks - own.blocks for leader, own in meetings])
+        gain = float(gains.mean())
+        if self.sampler.total_strength(candidate) < self.sampler.total_strength(self.leader) - _ALIKE:
+            gain = _discounted(gain, meetings, shortfall)
+        margin = _MARGIN_TO_DROP_A_SWITCH if self.sampler.drops_switch(candidate, self.leader) else _MARGIN
+        return gain, margin * block_error(gains)
+
+
+def _discounted(gain: float, meetings: Sequence[tuple[Standing, Standing]], shortfall: float) -> float:
+    """A weaker recipe's lead at the final length: a head start shrinks, and extra overfitting grows."""
+    leader, own = meetings[-1]
+    if leader.training_score - own.score > _STALLED * abs(own.score):
+        return gain  # a leader that has learned next to nothing has no gap, which is no merit
+    if shortfall > _FAR_SHORT and own.gap > _OVERFITS * abs(own.score):
+        return min(gain, 0.0)  # one that overfits this early has had its gains
+    overfitting = max(float(np.mean([own.gap - leader.gap for leader, own in meetings])), 0.0)
+    shrink = (1 - shortfall) ** 0.5
+    head_start = _HEAD_START * abs(leader.score) * -math.log2(1 - shortfall)
+    return min(gain, gain * shrink) - overfitting * (1 / shrink - 1) - head_start

@@ -32,7 +32,7 @@ _DEPENDENCE_SHARE = 0.15  # of the time left
 _FEWEST_ENTRANTS = 4
 _FEWEST_STACKED = 5
 _LEEWAY = 1.1  # for a round, as runs that the clock cuts unevenly do not compare
-_UNBACKED_PATIENCE = 2.0
+_UNBACKED_PATIENCE = 2.0  # in standard errors
 _HURRIED = 0.8  # of the time that the final training would like
 _CLEARLY_WORSE = 3.0  # in standard errors
 _RETREAT = 0.4  # along the range of rates
@@ -123,11 +123,10 @@ class Study:
         for index in itertools.count() if rounds is None else range(rounds):
             if (planned := plan.round(index)) is None or self.budget.interrupted:
                 return
-            final_steps = self._at_most(plan.final_steps)
-            size, steps = planned[0], min(planned[1], final_steps)
+            size, steps = planned
             seconds = self.budget.seconds_left()
             if seconds is not None and speed is not None:
-                seconds -= final_seconds * final_steps / plan.final_steps
+                seconds -= final_seconds
                 size, steps = self._affordable(size, steps, seconds / speed.seconds(steps))
                 seconds = max(_LEEWAY * seconds, 0.01)
             size, steps = self.journal.remembered(f"round {index}", [size, steps], keep=bool(steps))
@@ -136,7 +135,7 @@ class Study:
             standings, latest = self._run_round(index, candidates, steps, seconds)
             if len(standings) < len(candidates):
                 return
-            race.record(steps, standings, shortfall=1 - steps / final_steps)
+            race.record(steps, standings, shortfall=1 - steps / plan.final_steps)
             speed = latest or speed
 
     def check_dependence(self, steps: int) -> None:
@@ -144,7 +143,7 @@ class Study:
         if (dependence := self.folds.dependence) is None:
             return
         splits, losses = self.folds.comparison, []
-        trials = [self.trial(self.race.leader, self._at_most(steps), split, _FINAL_SEEDS) for split in splits]
+        trials = [self.trial(self.race.leader, steps, split, _FINAL_SEEDS) for split in splits]
         seconds = self.budget.seconds_left(_DEPENDENCE_SHARE)
         results = self.runner.run(trials, snapshot_marks(trials[0]), seconds=seconds, stack=False)
         if self.budget.interrupted or not all(result.snapshots for result in results):
@@ -163,7 +162,7 @@ class Study:
         one_model: bool = False,
         family: ModuleFamily | None = None,
     ) -> Trained:
-        """Train the leader for as many of ``steps`` as are useful, or for the time that is left.
+        """Train the leader for ``steps``, or for the time that is left.
 
         Args:
             one_model: Whether the scored network may go on with every row, if a refit would halve its time.
@@ -171,7 +170,7 @@ class Study:
         """
         leader = self.race.leader
         while not self.budget.interrupted:
-            final = self._train_final(family or self.family, leader, self._at_most(steps), speed, one_model)
+            final = self._train_final(family or self.family, leader, steps, speed, one_model)
             if final is not None:
                 self.steps_taken += final.result.steps + final.refit_steps
                 if self.budget.interrupted:
@@ -198,8 +197,9 @@ class Study:
         splits = [split for split in (self.folds.scoring, self.folds.every_row) if split is not None]
         trials = [self.trial(leader, steps, split, _FINAL_SEEDS + k) for k, split in enumerate(splits)]
         trials = [replace(each, keep_states="all", keep_outputs=family.metric is not None) for each in trials]
-        # Of many snapshots on one small fold, some lead by chance. That is likelier if no trial peaked early.
-        patience = _UNBACKED_PATIENCE if self.race.rounds and not self.race.useful_steps else 1.0
+        # Of many snapshots on one small fold, some lead by chance. Doubt them if the leader's trial had none.
+        last = self.race.rounds[-1][1][self.race.leader] if self.race.rounds else None
+        patience = _UNBACKED_PATIENCE if last is not None and last.stop == last.steps else 1.0
         seconds = self.budget.seconds_left()
         if seconds is not None and speed is not None:
             seconds = max(seconds - min(_CLOSING_SHARE * seconds, _LONGEST_CLOSING) - speed.snapshot, 0.01)
@@ -223,9 +223,6 @@ class Study:
             size -= 1
         fraction = min(runs / self.runs_in_turn(size), 1)
         return size, int(steps * fraction) if fraction > 0.55 else 0
-
-    def _at_most(self, steps: int) -> int:
-        return min(self.race.useful_steps or steps, steps)
 
     def _run_round(
         self, index: int, candidates: list[Candidate], steps: int, seconds: float | None
