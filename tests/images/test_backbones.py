@@ -76,6 +76,7 @@ def test_a_saved_model_is_whole_and_its_report_names_the_mistakes(tiny, tmp_path
     shutil.rmtree(tmp_path / "copy")
     text = (tmp_path / "model/model.json").read_text()
     assert json.loads(text)["settings"]["backbone"]["licence"] == "mit"
+    assert json.loads(text)["corral_format"] == 2
     assert "private-" not in text
     assert tmp_path.name not in text
     assert sum("cls_token" in name for name in read_folder(tmp_path / "model").tensors) == 1

@@ -35,7 +35,6 @@ class PixelFormat:
         float_white: The value of white in arrays of floats, if training had any: 1 or 255.
         mean, deviation: Of pixels from 0 to 1.
         negative_fraction: Of the training pixels, where the model records it.
-        bicubic: Whether to resize as backbones are pretrained, rather than bilinearly.
     """
 
     height: int
@@ -45,7 +44,6 @@ class PixelFormat:
     mean: float = 0.0
     deviation: float = 1.0
     negative_fraction: float | None = None
-    bicubic: bool = False
 
     @classmethod
     def fit(cls, images: Images) -> "PixelFormat":
@@ -81,11 +79,11 @@ class PixelFormat:
         shape = (int(wanted.sum()), self.height, self.width, self.channels)
         return collect(blocks, shape, np.dtype(np.float16), f"A set of {shape[0]:,} images")
 
-    def read(self, images: Images) -> np.ndarray:
-        """Pixels from 0 to 1."""
+    def read(self, images: Images, bicubic: bool = False) -> np.ndarray:
+        """Pixels from 0 to 1. Backbones are pretrained on ``bicubic`` resizing."""
         if isinstance(images, np.ndarray) and images.shape[1:3] == (self.height, self.width):
             return self._in_channels(self._scaled(images.reshape(*images.shape[:3], -1)))
-        return np.stack([self._in_channels(self._resized(image)) for image in images])
+        return np.stack([self._in_channels(self._resized(image, bicubic)) for image in images])
 
     def matching(self, images: Images) -> "PixelFormat":
         """This format, with the value of white at which the images are about as bright as in training."""
@@ -119,11 +117,11 @@ class PixelFormat:
         warnings.warn(message, CorralWarning, stacklevel=4)  # they may really be that dark
         return own
 
-    def _resized(self, image: Any) -> np.ndarray:
+    def _resized(self, image: Any, bicubic: bool) -> np.ndarray:
         from PIL import Image
 
         size, white = (self.width, self.height), None
-        method = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
+        method = Image.Resampling.BICUBIC if bicubic else Image.Resampling.BILINEAR
         if not isinstance(image, np.ndarray):
             with _opened(image, at_least=2 * max(size)) as picture:
                 if not picture.mode.startswith(("I", "F")):

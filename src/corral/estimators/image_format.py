@@ -1,7 +1,7 @@
 """A fitted image model, and its form in a saved folder."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -168,4 +168,4 @@ def _restore_comparison(saved: dict[str, Any]) -> BackboneFindings:
         Effect(each["part"], Interval(*each["gain"])) for each in (saved["overall"], *saved["effects"])
     )
     candidates = [Candidate(**each) for each in saved["candidates"]]
-    return BackboneFindings(**saved | {"candidates": candidates, "overall": overall, "effects": effects})
+    return replace(BackboneFindings(**saved), candidates=candidates, overall=overall, effects=effects)

@@ -37,7 +37,7 @@ class Backbone:
         from safetensors import SafetensorError
         from transformers import AutoConfig, AutoModel
 
-        options = {"local_files_only": True, "trust_remote_code": False}
+        options: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
         try:
             with _quietly():
                 config = AutoConfig.from_pretrained(folder, **options)
@@ -81,7 +81,8 @@ class Backbone:
 
         with _quietly():
             config = CONFIG_MAPPING[settings["config"]["model_type"]].from_dict(_built_in(settings["config"]))
-            model = MODEL_MAPPING[type(config)].from_pretrained(
+            architecture: Any = MODEL_MAPPING[type(config)]
+            model = architecture.from_pretrained(
                 None, config=config, state_dict=tensors, dtype=torch.float32, local_files_only=True
             )
         return cls(settings["name"], settings["licence"], model.eval().requires_grad_(False))

@@ -70,9 +70,9 @@ def locate(name: str | os.PathLike[str], extra_files: Iterable[str] = ()) -> Bac
         raise CorralError(
             f"A backbone is a folder or a name on the Hugging Face hub, but {name!r} is neither. Check it."
         ) from None
-    # The weights come last in a download, so a cache that has them has the rest.
-    weights = try_to_load_from_cache(name, _WEIGHT_FILES[0])
-    cached = Path(weights).parent if isinstance(weights, str) else None
+    # The weights, or the index of their shards, come last in a download.
+    weights = (try_to_load_from_cache(name, file) for file in _WEIGHT_FILES[:2])
+    cached = next((Path(each).parent for each in weights if isinstance(each, str)), None)
     wanted = [CONFIG_FILE, CARD_FILE, *extra_files]
     if cached is not None and all(try_to_load_from_cache(name, file) is not None for file in wanted):
         return BackboneSource(name, cached)
@@ -90,7 +90,7 @@ def _on_hub(name: str, wanted: list[str]) -> BackboneSource:
     info = model_info(name, timeout=_ANSWER_SECONDS)
     names = [each.rfilename for each in info.siblings or ()]
     _check_files(name, names)
-    weights = list(filter(_is_weights, names))
+    weights = sorted(filter(_is_weights, names))
     size = sum(
         get_hf_file_metadata(hf_hub_url(name, file), timeout=_ANSWER_SECONDS).size or 0
         for file in weights

@@ -67,11 +67,13 @@ class ImageEncoder:
         """A batch's features, on the CPU. Each name is that of a probe on its part and those before it."""
         model: Any = self.backbone.model
         device, channels = model.device, getattr(model.config, "num_channels", 3)
-        form = replace(pixels, height=self.height, width=self.width, channels=channels, bicubic=True)
+        form = replace(pixels, height=self.height, width=self.width, channels=channels)
         mean, deviation = (
             torch.tensor(each[:channels], device=device) for each in (self.mean, self.deviation)
         )
-        batch = ((torch.from_numpy(form.read(images)).to(device) - mean) / deviation).movedim(-1, 1)
+        batch = ((torch.from_numpy(form.read(images, bicubic=True)).to(device) - mean) / deviation).movedim(
+            -1, 1
+        )
         flexible = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         options = {"interpolate_pos_encoding": True} if flexible else {}
         with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):

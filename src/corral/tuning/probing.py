@@ -56,12 +56,12 @@ class OutOfFold:
 
     def shared_with(self, other: "OutOfFold") -> "OutOfFold":
         shared = np.isin(self.rows, other.rows)
-        return OutOfFold(self.labels, self.rows[shared], self.logits[shared])
+        return OutOfFold(self.labels, self.rows[shared], self.logits[torch.from_numpy(shared)])
 
     def updated(self, other: "OutOfFold") -> "OutOfFold":
         """With the logits of ``other``, whose rows are among these, where it has them."""
         logits = self.logits.clone()
-        logits[np.isin(self.rows, other.rows)] = other.logits.to(logits.dtype)
+        logits[torch.from_numpy(np.isin(self.rows, other.rows))] = other.logits.to(logits.dtype)
         return OutOfFold(self.labels, self.rows, logits)
 
     def gain_over(self, other: "OutOfFold") -> Interval:
