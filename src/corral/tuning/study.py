@@ -142,16 +142,13 @@ class Study:
         """If the rows look dependent, compare the leader on a split that heeds that and on a random one."""
         if (dependence := self.folds.dependence) is None:
             return
-        splits, losses = self.folds.comparison, []
+        splits = self.folds.comparison
         trials = [self.trial(self.race.leader, steps, split, _FINAL_SEEDS) for split in splits]
         seconds = self.budget.seconds_left(_DEPENDENCE_SHARE)
         results = self.runner.run(trials, snapshot_marks(trials[0]), seconds=seconds, stack=False)
         if self.budget.interrupted or not all(result.snapshots for result in results):
             return
-        for trial, result in zip(trials, results, strict=True):
-            own, trained = np.full(self.family.data.rows, np.nan), Trained(self.family, trial, result)
-            own[trial.split.validation] = np.where(trained.weights > 0, trained.cross_fitted_losses, np.nan)
-            losses.append(own)
+        losses = [Trained(self.family, *pair).losses_by_row for pair in zip(trials, results, strict=True)]
         if (warning := flattery_warning(dependence, *losses, heeded=self.folds.forward)) is not None:
             self.warnings.append(warning)
 
