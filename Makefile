@@ -36,7 +36,7 @@ benchmark-setup: $(VENV)/.group-benchmark
 $(VENV)/.package: pyproject.toml
 	$(info Downloading $(TORCH) and Corral's other dependencies into $(VENV): several hundred MB.)
 	$(info On Linux, PyTorch brings about 3 GB of CUDA libraries too. Without an NVIDIA card, you can stop now)
-	$(info and add TORCH_INDEX=https://download.pytorch.org/whl/cpu to the make command to leave them out.)
+	$(info and leave them out by adding TORCH_INDEX=, with the CPU index that PyTorch's site gives, to this command.)
 	$(PYTHON) -m venv $(VENV)
 	"$(BIN)/python" -m pip install --quiet "pip>=25.1"
 	"$(BIN)/python" -m pip install $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) "$(TORCH)"

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, Weighte
 
 import corral
 from corral.training.budget import Budget
+from corral.training.loop import Loop
 from corral.trials.dataset import IndexedData
 from corral.tuning.folds import make_folds
 from tests.tuning.problems import Perceptron, noisy
@@ -97,3 +98,27 @@ def test_a_weighted_sampler_steers_training_but_not_validation():
     drawn = torch.cat([labels for _, labels in data.for_training(np.arange(200), 10, seed=0)])
     assert drawn.float().mean() == pytest.approx(0.5, abs=0.1)
     assert torch.equal(data.batches(np.arange(200), 200)[0].y, y)
+
+
+def test_a_harder_last_block_of_time_is_scored_as_it_is():
+    x, _ = noisy(400)
+    y = x[:, 0] + 3.0 * (torch.arange(400) >= 350)
+    space = corral.Space(corral.Range(corral.Dropout(0.1), 0.05, 0.5))
+    found = plain(
+        partial(Perceptron, outputs=1), (x, y), loss="mse", times=torch.arange(400), space=space, epochs=4
+    )
+    assert found.trials.score.min() < 1 < 7 < found.loss.value
+
+
+def test_a_final_training_that_goes_wrong_gives_way_to_the_best_trial(monkeypatch):
+    def collapsing(loop, rate):
+        step(loop, rate)
+        if not isinstance(loop.objective.model, corral.Stack):
+            nn.init.zeros_(loop.objective.model.head.weight)
+
+    (x, _), step = noisy(), Loop._train_step
+    monkeypatch.setattr(Loop, "_train_step", collapsing)
+    space = corral.Space(corral.Range(corral.Dropout(0.1), 0.05, 0.5))
+    found = plain(partial(Perceptron, outputs=1), (x, x[:, 0]), loss="mse", space=space, epochs=8)
+    assert "did worse than a trial" in " ".join(found.notes)
+    assert (found.model(x)[:, 0] - x[:, 0]).square().mean() < 0.3

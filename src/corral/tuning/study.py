@@ -35,6 +35,7 @@ _LEEWAY = 1.1  # for a round, as runs that the clock cuts unevenly do not compar
 _UNBACKED_PATIENCE = 2.0  # in standard errors
 _HURRIED = 0.8  # of the time that the final training would like
 _CLEARLY_WORSE = 3.0  # in standard errors
+_FAR_WORSE = 0.25  # as a share of the score
 _RETREAT = 0.4  # along the range of rates
 _FINAL_SEEDS = 10**6
 
@@ -207,12 +208,11 @@ class Study:
 
     def _falls_short(self, final: Trained) -> bool:
         """Whether the final training did clearly worse than a trial, as when a long run is unstable."""
-        if self.best is None:
+        if self.best is None or self.folds.forward:  # a later block of time may simply be harder
             return False
         own, trial = self.standing(final), self.standing(self.best)
-        return own.score - trial.score > _CLEARLY_WORSE * np.hypot(
-            block_error(own.blocks), block_error(trial.blocks)
-        )
+        error = np.hypot(block_error(own.blocks), block_error(trial.blocks))
+        return own.score - trial.score > max(_CLEARLY_WORSE * error, _FAR_WORSE * abs(trial.score))
 
     def _affordable(self, size: int, steps: int, runs: float) -> tuple[int, int]:
         """A round that fits the time of so many ``runs``: narrower if it can be, else shorter, or none."""
