@@ -80,6 +80,15 @@ def test_pretrained_word_vectors_do_not_make_a_pretrained_model():
     assert load_model(make, CPU)[1] is None
 
 
+def test_a_lazy_head_is_new_and_a_regression_gets_its_least_squares_fit(body):
+    x = problem(120)[0]
+    with torch.no_grad():
+        y = 100 + body(x) @ torch.linspace(-1, 1, 12)[:, None]
+    options = QUICK | {"epochs": 1, "loss": "mse"}
+    found = corral.search(lambda: nn.Sequential(copy.deepcopy(body), nn.LazyLinear(1)), (x, y), **options)
+    assert (found.model(x) - y).square().mean() < 0.01 * y.var()
+
+
 def test_a_factory_that_seeds_itself_is_searched_from_scratch():
     torch.manual_seed(0)
     untrained = Network()

@@ -48,11 +48,12 @@ class ActivationCache:
 
     def attach(self, model: nn.Module, blocks: Sequence[str]) -> None:
         """From now on, ``model`` skips those blocks on a batch that it or another copy has seen."""
-        key = ""
+        key, device = "", next(model.parameters()).device.type
 
         def identify(_: nn.Module, args: Any, kwargs: Any) -> None:
             nonlocal key
-            key = digest([blocks[-1], *tensors((args, kwargs))])
+            modes = torch.is_grad_enabled(), torch.is_autocast_enabled(device)
+            key = digest([blocks[-1], modes, *tensors((args, kwargs))])
 
         def skip_if_cached(block: nn.Module, last: bool) -> None:
             compute = block.forward

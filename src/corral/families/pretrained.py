@@ -20,7 +20,7 @@ from corral.families.template import Template
 from corral.regularizers.depths import parameter_depths, repeated_blocks
 from corral.training.batches import Data
 from corral.training.loop import Loop
-from corral.training.setup import Setup
+from corral.training.setup import MakeGroups, Setup
 from corral.trials.course import Course
 from corral.trials.types import State, Trial, TrialConfig, TrialResult
 
@@ -132,15 +132,25 @@ class PretrainedFamily(ModuleFamily):
             self._frozen_parts[blocks] = FrozenPart() if blocks is None else self._find_frozen_part(blocks)
         return self._frozen_parts[blocks]
 
+    def hastens_new_weights(self, config: TrialConfig) -> bool:
+        """Whether a head that starts at random learns faster than the pretrained weights."""
+        settings = _settings(config)
+        is_fine_tune = bool(self.template.tunable) and settings.frozen_blocks is not None
+        return is_fine_tune and settings.head == "given" and bool(self.template.new - self._embeddings)
+
+    def parameter_groups(self, config: TrialConfig) -> MakeGroups:
+        top, decay = max(self.depths.values()), _settings(config).layer_decay
+        scales = {name: decay ** (top - depth) for name, depth in self.depths.items()}
+        if self.hastens_new_weights(config):
+            scales |= dict.fromkeys(self.template.new - self._embeddings, _NEW_WEIGHTS_RATE)
+        return partial(_scaled_groups, scales)
+
     def setup_for(self, trials: Sequence[Trial]) -> Setup:
-        settings, setup = _settings(trials[0].config), super().setup_for(trials)
-        new = self.template.new - self._embeddings
-        if not (new and self.template.tunable) or settings.head == "probe" or settings.frozen_blocks is None:
-            return setup if settings.layer_decay == 1 else replace(setup, layer_decay=settings.layer_decay)
-        top = max(self.depths.values())
-        scales = {name: settings.layer_decay ** (top - depth) for name, depth in self.depths.items()}
-        groups = partial(_scaled_groups, scales | dict.fromkeys(new, _NEW_WEIGHTS_RATE))
-        return replace(setup, parameter_groups=groups)
+        """``layer_decay`` would look for the layers' order in a pass that may skip the frozen ones."""
+        config, setup = trials[0].config, super().setup_for(trials)
+        if _settings(config).layer_decay == 1 and not self.hastens_new_weights(config):
+            return setup
+        return replace(setup, parameter_groups=self.parameter_groups(config))
 
     def train(self, trials: Sequence[Trial], course: Course) -> list[TrialResult]:
         if trials[0].config.steps:

@@ -20,7 +20,7 @@ from corral.tuning.symmetries import Neighbours
 # Adam's best rate falls in proportion to a layer's width: these give 5e-5 and 1e-3 at a width of 768.
 _RATE_BY_WIDTH = 0.0384
 _ADAPTER_RATE_BY_WIDTH = 0.768
-_CONVOLUTION_RATE = 0.008  # of the size of the weights, since batch norm leaves that size free
+_CONVOLUTION_RATE = 0.004  # of the size of the weights, since batch norm leaves that size free
 _HIGHEST_RATE = 1e-3
 _GRADIENT_DESCENT_FACTOR = 30.0
 _STEPS = 120

@@ -39,6 +39,7 @@ def load_model(
     samples = _samples(model)
     constant = {name for name, values in samples.items() if (values == values[:1]).all()}
     differing = {name for name in samples if name not in others or not samples[name].equal(others[name])}
+    differing |= dict(model.named_parameters()).keys() - samples.keys()  # those of lazy layers
     if pretrained is None and not _mostly_agree(model, set(samples) - constant, differing):
         return model, None
     template = Template(model, _new_parameters(model, constant, differing))
@@ -76,17 +77,15 @@ def _samples(model: nn.Module) -> dict[str, Tensor]:
 
 def _mostly_agree(model: nn.Module, varied: set[str], differing: set[str]) -> bool:
     """Embedding tables do not count: a new network over pretrained word vectors trains from scratch."""
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        return False
     tables = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
-    sizes = {name: each.numel() for name, each in model.named_parameters() if id(each) not in tables}
+    sizes = {name: each.numel() for name, each in _weights(model).items() if id(each) not in tables}
     agreeing = sum(sizes.get(name, 0) for name in varied - differing)
     return agreeing > sum(sizes.get(name, 0) for name in differing)
 
 
 def _new_parameters(model: nn.Module, constant: set[str], differing: set[str]) -> frozenset[str]:
     """A constant matrix is new, as LoRA's second is. A constant vector is new if its layer is."""
-    weights = _weights(model)
+    weights = dict(model.named_parameters())
     if hasattr(model, "peft_config"):
         return frozenset(name for name, weight in weights.items() if weight.requires_grad)
     new = differing | {name for name in constant if weights[name].ndim > 1}

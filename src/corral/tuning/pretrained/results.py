@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from corral.report.modules import AblationSpec, Control
-from corral.trials.types import Trial, TrialConfig
+from corral.trials.types import TrialConfig
 from corral.tuning.found import REPORT_STEPS, Found, row_of, train_settings
 from corral.tuning.pretrained.study import PretrainedStudy, Record, Result
 
@@ -65,10 +65,10 @@ def _settings(study: PretrainedStudy, config: TrialConfig) -> dict[str, Any]:
     family, split = study.family, study.folds.every_row or study.folds.scoring
     settings = train_settings(family, config, config.steps)
     settings["prepare"] = family.preparation(config, split.train)
-    setup = family.setup_for([Trial(config, split, seed=0)])
-    for name in ("layer_decay", "parameter_groups"):
-        if getattr(setup, name) is not None:
-            settings[name] = getattr(setup, name)
+    if family.hastens_new_weights(config):
+        settings["parameter_groups"] = family.parameter_groups(config)
+    elif config.settings.layer_decay != 1:
+        settings["layer_decay"] = config.settings.layer_decay
     return settings
 
 

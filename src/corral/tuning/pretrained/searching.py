@@ -5,7 +5,11 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 
+from torch import nn
+
 from corral.core import Recipe
+from corral.core.modes import evaluating
+from corral.core.network import call
 from corral.families.head import find_probe
 from corral.families.module import ModuleFamily
 from corral.families.pretrained import PretrainedFamily
@@ -65,9 +69,10 @@ def search_pretrained(
     space = Space(propose_for_pretrained(family) if request.space is None else request.space, request.fixed)
     journal = request.journal(family, folds, space, request.rates)
     family, progress = _with_probe(family, folds, budget, journal), SearchProgress(bar, budget)
+    runner = replace(runner, family=family, journal=journal, on_steps=progress.advance)
     if request.time_limit is None:
         bar.update(total=allowance.work)
-    runner = replace(runner, family=family, journal=journal, on_steps=progress.advance)
+        runner = replace(runner, on_steps=lambda _: bar.update(allowance.spent))
     study = PretrainedStudy(
         _size_trials(family, runner, allowance, folds, space, request, _TRIAL_SHARE),
         folds,
@@ -104,6 +109,9 @@ def space_for(given: ModuleFamily, template: Template) -> Space:
 
 def _pretrained_family(family: ModuleFamily, template: Template, chose_batch: bool) -> PretrainedFamily:
     """With warm-up, linear decay and clipping, where the user gave no others."""
+    if any(map(nn.parameter.is_lazy, template.model.parameters())):
+        with evaluating(template.model) as model:
+            call(model, family.example.x)
     setup = family.setup
     setup = replace(
         setup,
