@@ -18,6 +18,7 @@ from corral.errors import CorralError
 Kind = Literal["number", "boolean", "vector", "date", "time", "duration", "category", "text", "ignored"]
 NUMERIC_KINDS = ("number", "boolean")
 MATCHINGS = {"exact": tidy, "folded": level_key, "bare": bare_key}
+MOST_CHARACTERS = 10_000  # of one text
 
 _WORD = re.compile(r"[^\W\d_]{2,}")
 
@@ -30,6 +31,8 @@ class Column:
         note, warning: plain words on how it is read, and on what may be wrong. They quote no rare text.
         levels, matching: its categories, and the form in which cells are compared with them. A column of
             numbers has levels too if the numbers act as codes.
+        ngrams: whether its text is read as n-grams, in place of or beside its categories.
+        words: in a model of format 1, the words of free text that have a flag.
         may_be_dates: whether its numbers could be a spreadsheet's day numbers, so that dates can stand in.
         zone: the time zone in whose clock time its dates are read; empty if training had none.
         missing_share, rare_share: the shares of training rows with no value, and with a rare category.
@@ -54,6 +57,7 @@ class Column:
     minutes_first: bool = False
     missing_share: float = 0.0
     rare_share: float = 0.0
+    ngrams: bool = False
 
     @property
     def has_codes(self) -> bool:
@@ -119,6 +123,12 @@ class Column:
             values, unreadable = dates.read_clock(cells, spelling, self.minutes_first)
         return Parsed(dates.with_cycles(values, self.cycles), unreadable)
 
+    def texts(self, cells: pd.Series, spelling: Spelling) -> np.ndarray:
+        """The folded start of each cell, which is empty for a missing value."""
+        index, texts = distinct_texts(cells)
+        keys = [fold(text[:MOST_CHARACTERS]) for text in texts]
+        return np.array(["" if key in spelling.missing_categories else key for key in keys], object)[index]
+
     def codes(self, cells: pd.Series, spelling: Spelling) -> np.ndarray:
         """The code of each cell of a categorical column."""
         index, texts = distinct_texts(cells)
@@ -149,14 +159,9 @@ class Column:
         flags = np.full((len(texts), len(self.words)), np.nan)
         for row, text in enumerate(texts):
             if (key := fold(text)) not in spelling.missing_categories:
-                present = words_in(key)
+                present = set(_WORD.findall(key))
                 flags[row] = [word in present for word in self.words]
         return flags[index]
-
-
-def words_in(key: str) -> set[str]:
-    """The words of two letters or more in folded text."""
-    return set(_WORD.findall(key))
 
 
 def as_vector(cell: Any) -> np.ndarray | None:

@@ -21,6 +21,7 @@ class Features:
         unreadable: cells of a number or date column that were neither, and count as missing.
         examples: the first such cell of each column, as its row and its text.
         doubts: a sentence on each column that may not have been read as it was meant.
+        texts: object [rows, t], if any columns are read as n-grams: folded text, which is empty if missing.
     """
 
     numbers: np.ndarray
@@ -30,10 +31,12 @@ class Features:
     unreadable: dict[str, int] = field(default_factory=dict)
     examples: dict[str, tuple[int, str]] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
+    texts: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, rows: np.ndarray | slice | list[int]) -> "Features":
         """Some of the rows, without the counts."""
-        return Features(self.numbers[rows], self.codes[rows])
+        texts = None if self.texts is None else self.texts[rows]
+        return Features(self.numbers[rows], self.codes[rows], texts=texts)

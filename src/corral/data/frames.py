@@ -12,7 +12,7 @@ from corral.errors import CorralError
 
 
 def as_frame(X: Any) -> pd.DataFrame:
-    """View a data frame, an array or a list of rows as a pandas frame, leaving `X` unchanged.
+    """View a data frame, an array, or a list of rows or of texts as a pandas frame, leaving `X` unchanged.
 
     Some messages use scikit-learn's wording, which its estimator checks look for.
     """
@@ -48,6 +48,9 @@ def _convert(X: Any) -> pd.DataFrame:
     array = np.array(X, dtype=object) if isinstance(X, list | tuple) else np.asarray(X)
     if array.dtype.names and array.ndim == 1:
         return pd.DataFrame(array)
+    if array.ndim == 1 and pd.api.types.infer_dtype(array[~pd.isna(array)]) == "string":
+        name = getattr(X, "name", None)
+        return pd.DataFrame({name if isinstance(name, str) else 0: array})
     if array.ndim != 2:
         raise CorralError(
             f"Expected a 2D table with rows of one length, got a {array.ndim}D {type(X).__name__} of shape "

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +21,7 @@ from corral.data.cells import (
     text_counts,
     tidy,
 )
-from corral.data.columns import Column, Kind, as_vector, words_in
+from corral.data.columns import Column, Kind, as_vector
 from corral.data.evidence import differs_by
 from corral.data.numerals import (
     consensus,
@@ -40,7 +40,8 @@ from corral.data.spelling import TRUTH_WORDS, Parsed, Spelling
 from corral.errors import CorralError
 
 MAX_LEVELS = 10_000
-MAX_WORDS = 12
+_MANY_LEVELS = 64
+_MANY_RARE = 0.1  # of a column's rows
 _FEW_LEVELS = 10
 _PROBE_ROWS = 300
 
@@ -177,9 +178,10 @@ def infer_categories(
         return describe_numbers(name, n_missing, len(cells), varies=False)
     if n_present < MIN_SAVED_ROWS <= n_missing:
         return Column(name, "ignored", f"ignored: it has a value in only {counted(n_present, 'row')}")
+    has_words = len(counts) > _FEW_LEVELS and not forced and are_words(list(counts))
     if len(counts) > _FEW_LEVELS and not forced:
-        if len(counts) > 0.5 * n_present and (words := _frequent_words([*map(level_key, counts)])):
-            column = Column(name, "text", f"free text: flags for {quoted(words, 4)}", words=words)
+        if len(counts) > 0.5 * n_present and has_words:
+            column = Column(name, "text", "free text, read as n-grams", ngrams=True)
             return _with_missing(column, n_missing, len(cells))
         if len(counts) >= 0.95 * n_present and max(counts.values()) < 10 and n_missing < 0.05 * len(cells):
             return Column(name, "ignored", "ignored: it identifies the rows")
@@ -192,7 +194,22 @@ def infer_categories(
         note += f", with one shared code for the {len(counts) - len(levels):,} rarest"
     rare_share = (n_present - sum(counts[level] for level in levels)) / len(cells)
     column = Column(name, "category", note, levels=levels, matching=matching, rare_share=rare_share)
+    if has_words and (rare_share > _MANY_RARE or (len(counts) > _MANY_LEVELS and _are_phrases(levels))):
+        column = replace(column, note=f"{note}, also read as n-grams", ngrams=True)
     return _with_missing(column, n_missing, len(cells))
+
+
+def are_words(texts: Sequence[str]) -> bool:
+    """Whether texts are language in any script, unlike codes: they have spaces, or few digits."""
+    sample = texts[:: len(texts) // _PROBE_ROWS + 1]
+    joined = "".join(sample)
+    letters, digits = sum(map(str.isalpha, joined)), sum(map(str.isdigit, joined))
+    return letters > (digits if _are_phrases(sample) else 10 * digits)
+
+
+def _are_phrases(texts: Sequence[str]) -> bool:
+    """Whether they mostly have several words, or a script that may not part its words."""
+    return sum(" " in text or not text.isascii() for text in texts) > len(texts) / 2
 
 
 def why_unread(name: str, cells: pd.Series) -> str | None:
@@ -249,15 +266,6 @@ def _vector_width(cells: pd.Series) -> int:
 def _collide(texts: list[str]) -> bool:
     """Whether any two of the texts differ in case alone."""
     return len({text.casefold() for text in texts}) < len(texts)
-
-
-def _frequent_words(keys: list[str]) -> tuple[str, ...]:
-    keys = keys[:: len(keys) // 20_000 + 1]
-    if sum(key.count(" ") for key in keys) < len(keys):
-        return ()
-    counts = Counter(word for key in keys for word in words_in(key))
-    useful = [word for word, count in counts.items() if max(5, 0.02 * len(keys)) <= count <= 0.9 * len(keys)]
-    return tuple(sorted(useful, key=lambda word: (-counts[word], word))[:MAX_WORDS])
 
 
 def _describe(name: str, values: np.ndarray, *, boolean: bool = False) -> Column:

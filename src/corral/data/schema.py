@@ -95,6 +95,11 @@ class Schema:
         """A name for each column of `Features.codes`."""
         return [column.name for column in self.columns if column.has_codes]
 
+    @cached_property
+    def text_names(self) -> list[str]:
+        """A name for each column of `Features.texts`."""
+        return [column.name for column in self.columns if column.ngrams]
+
     @property
     def cardinalities(self) -> list[int]:
         """The number of codes in each categorical column, counting the missing and the rare one."""
@@ -126,12 +131,14 @@ class Schema:
         codes = np.empty((len(frame), len(self.category_names)), np.int32)
         far_out = np.zeros(numbers.shape[1], int)
         unreadable, examples, doubts = {}, {}, []
-        typed_positions, typed_outputs = [], []
+        typed_positions, typed_outputs, texts = [], [], []
         code_columns, row = iter(codes.T), lone_row(frame) if codes.size else None
         for column, position, first in zip(
             self.used_columns, self._locate(frame), self._first_numbers, strict=False
         ):
             spelling = spellings.get(column.name, self.spelling)
+            if column.ngrams:
+                texts.append(column.texts(column_at(frame, position), spelling))
             is_typed = column.kind in NUMERIC_KINDS and is_numeric(dtypes[position])
             if is_typed and not column.levels and spelling.na_values == self.spelling.na_values:
                 typed_positions.append(position)
@@ -140,7 +147,7 @@ class Schema:
                 next(code_columns)[0] = column.code(cell_text(row[position]), spelling)
             elif column.kind == "category":
                 next(code_columns)[:] = column.codes(column_at(frame, position), spelling)
-            else:
+            elif column.number_names:
                 cells = column_at(frame, position)
                 if column.name not in spellings:
                     spelling, doubt = column.spelling_of(cells, spelling)
@@ -163,7 +170,16 @@ class Schema:
             numbers[:, outputs], far_out[outputs] = self.scaling.apply(values, outputs)
         unseen = _nonzero(self.category_names, (codes == RARE_CODE).sum(axis=0).tolist())
         clipped = _nonzero(self.number_sources, far_out.tolist())
-        return Features(np.ascontiguousarray(numbers), codes, unseen, clipped, unreadable, examples, doubts)
+        return Features(
+            np.ascontiguousarray(numbers),
+            codes,
+            unseen,
+            clipped,
+            unreadable,
+            examples,
+            doubts,
+            np.stack(texts, axis=1) if texts else None,
+        )
 
     def _locate(self, frame: pd.DataFrame) -> list[int]:
         if self.named and not is_unnamed(frame):

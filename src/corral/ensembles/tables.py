@@ -16,7 +16,7 @@ from corral.families.table import SNAPSHOT_MARKS, TableFamily, origin_of
 from corral.models.heads import Regression, Task
 from corral.models.predictors import TablePredictor, WeightedNetworks, network_from
 from corral.trials.types import Snapshot, TrialConfig, TrialResult
-from corral.validation.estimates import Score
+from corral.validation.estimates import Score, standard_error
 from corral.validation.splits import Split
 
 _FEWEST_KEPT = 3
@@ -77,6 +77,22 @@ class OutOfFold:
             validation, torch.stack([constant, *outputs])[:, present], most_kept, free=1 + len(linear)
         )
 
+    def gains_from_text(self, linear: Sequence[LinearCandidate]) -> bool:
+        """Whether, for any target, n-grams lower the best linear model's loss by a standard error."""
+        reads_text = np.array([False, *(each.reads_text for each in linear)])
+        for head in self.family.heads if reads_text.any() else ():
+            selector = self.selector(int(head), [], linear)
+            _, values, weights, units = selector.rows
+            if len(values):
+                losses = np.stack([selector.row_losses(output) for output in selector.outputs])
+                without, with_text = (
+                    own[(own @ weights).argmin()] for own in (losses[~reads_text], losses[reads_text])
+                )
+                gains = without - with_text
+                if np.average(gains, weights=weights) > standard_error(gains, weights, units):
+                    return True
+        return False
+
     def extrapolating(self, linear: Sequence[LinearCandidate]) -> "OutOfFold":
         """With the limits that validation supports for each amount."""
         tasks: list[Task] = list(self.family.tasks)
@@ -114,6 +130,8 @@ def select_ensemble(
             earn their place together.
         predicting: The positions of the splits whose members go into the ensemble.
     """
+    if not out_of_fold.gains_from_text(linear):
+        linear = [each for each in linear if not each.reads_text]
     plain_tasks, out_of_fold = out_of_fold.family.tasks, out_of_fold.extrapolating(linear)
     family, candidates = out_of_fold.family, [each for own in trained for each in own]
     supervised = itertools.takewhile(lambda config: not config.recipe.reads_unlabelled, configs)

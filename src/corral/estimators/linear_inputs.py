@@ -1,5 +1,7 @@
 """From a table's features to what its linear members read."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import sparse
 
@@ -10,9 +12,16 @@ from corral.models.linear import LinearInputs
 _LEVEL_VALUE = 2.0  # as much as a flag counts once it is standardised
 
 
-def linear_inputs(features: Features, flags: np.ndarray, codes: np.ndarray, layout: Layout) -> LinearInputs:
+def linear_inputs(
+    features: Features,
+    flags: np.ndarray,
+    codes: np.ndarray,
+    layout: Layout,
+    ngrams: Sequence[sparse.csr_array],
+) -> LinearInputs:
     """``flags`` and ``codes`` are those of the encoded rows."""
     blocks = [_one_hot(*column) for column in zip(codes.T, layout.level_counts, strict=True)]
+    blocks += ngrams
     return LinearInputs(features.numbers, flags, sparse.hstack(blocks, "csr") if blocks else None)
 
 

@@ -2,19 +2,36 @@
 
 from collections.abc import Sequence
 
+from corral.data.features import Features
 from corral.ensembles.linear import LinearCandidate
 from corral.ensembles.tables import candidates_of
+from corral.estimators.linear_inputs import linear_inputs
+from corral.estimators.ngrams import Vocabulary, fit_ngrams
 from corral.families.linear import LinearFamily
 from corral.families.table import TableFamily
-from corral.models.linear import LinearInputs
+from corral.models.heads import head_sizes
 from corral.trials.runner import TrialRunner
 from corral.trials.types import Trial, TrialConfig
 from corral.validation.splits import Split
 
+_MOST_NGRAMS = 200_000
+_MOST_NGRAM_WEIGHTS = 1_500_000  # over all outputs
 
-def linear_family(networks: TableFamily, inputs: LinearInputs, ngrams: int = 0) -> LinearFamily:
+
+def linear_family(
+    networks: TableFamily, features: Features, training_rows: int
+) -> tuple[LinearFamily, list[Vocabulary]]:
+    """For the networks' rows, of which only the first ``training_rows`` decide which n-grams are read."""
+    vocabularies: list[Vocabulary] = []
+    blocks = []
+    if features.texts is not None and networks.heads:
+        most = min(_MOST_NGRAMS, _MOST_NGRAM_WEIGHTS // sum(head_sizes(networks.tasks)))
+        vocabularies, blocks = fit_ngrams(features.texts, training_rows, most)
+    flags, codes = networks.inputs.flags.cpu().numpy(), networks.inputs.codes.cpu().numpy()
+    inputs = linear_inputs(features, flags, codes, networks.layout, blocks)
     targets = {head: networks.targets[int(head)] for head in networks.heads}
-    return LinearFamily(inputs, ngrams, networks.heads, targets, networks.weights)
+    ngrams = sum(block.shape[1] for block in blocks)
+    return LinearFamily(inputs, ngrams, networks.heads, targets, networks.weights), vocabularies
 
 
 def train_linear(

@@ -6,14 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from corral.data.cells import spread_rows
+from corral.data.cells import distinct_texts, spread_rows
+from corral.data.columns import MOST_CHARACTERS
 from corral.data.features import Features
+from corral.data.inference import are_words
 from corral.data.schema import Schema
 from corral.errors import CorralError
 from corral.estimators.labels import TargetColumn, read_amounts, read_classes, read_weights, target_frame
 
 _CELLS_A_SECOND = 3_000_000  # of a time limit; reading that many takes about a quarter of it
 _FEWEST_SAMPLED = 50_000
+_CHARACTERS_A_SECOND = 100_000  # likewise, for n-grams
+_FEWEST_SAMPLED_TEXTS = 1000
+_PROBE_ROWS = 300
 
 
 class Answers(NamedTuple):
@@ -59,15 +64,29 @@ class Rows(NamedTuple):
         return Rows(self.features if keep.all() else self.features[keep], self.answers.where(keep))
 
 
-def affordable_rows(answers: Answers, columns: int, seconds: float | None) -> np.ndarray:
+def affordable_rows(answers: Answers, frame: pd.DataFrame, seconds: float | None) -> np.ndarray:
     """Whether to read each row. A short time limit gets a sample, as it could not train on them all."""
     keep = np.ones(len(answers.weights), bool)
-    most = len(keep) if seconds is None else max(int(seconds * _CELLS_A_SECOND / columns), _FEWEST_SAMPLED)
+    if seconds is None or len(keep) <= _FEWEST_SAMPLED_TEXTS:
+        return keep
+    most = max(int(seconds * _CELLS_A_SECOND / frame.shape[1]), _FEWEST_SAMPLED)
+    if characters := _text_length(frame):
+        most = min(most, max(int(seconds * _CHARACTERS_A_SECOND / characters), _FEWEST_SAMPLED_TEXTS))
     if len(keep) > most:
         keep[:] = False
         for kind in map(np.flatnonzero, (answers.labelled, answers.unlabelled)):
             keep[kind[spread_rows(len(kind), most)]] = True
     return keep
+
+
+def _text_length(frame: pd.DataFrame) -> float:
+    """About how many characters of free text a row has."""
+    sample, characters = frame.iloc[spread_rows(len(frame), _PROBE_ROWS)], 0
+    for _, cells in sample.select_dtypes(["object", "string"]).items():
+        texts = distinct_texts(cells)[1]
+        if len(texts) > len(sample) / 2 and are_words(texts):
+            characters += sum(min(len(text), MOST_CHARACTERS) for text in texts)
+    return characters / len(sample)
 
 
 def rows_like(
@@ -94,9 +113,11 @@ def rows_like(
 
 
 def joined(first: Rows, second: Rows) -> Rows:
+    texts = [each.features.texts for each in (first, second) if each.features.texts is not None]
     features = Features(
         np.vstack([first.features.numbers, second.features.numbers]),
         np.vstack([first.features.codes, second.features.codes]),
+        texts=np.vstack(texts) if texts else None,
     )
     targets = [
         one._replace(values=np.concatenate([one.values, other.values]))

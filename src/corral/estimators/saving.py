@@ -18,7 +18,7 @@ REPORT_FILE = "report.html"
 
 _OUR_FILES = {SETTINGS_FILE, WEIGHTS_FILE, REPORT_FILE, ".DS_Store", "Thumbs.db"}
 _MARK = "corral_format"
-_FORMAT_2_KEYS = ("linear", "probe")  # settings that a reader of format 1 would pass over
+_FORMAT_2_KEYS = ("linear", "ngrams", "probe")  # settings that a reader of format 1 would pass over
 
 
 class Saved(NamedTuple):

@@ -17,6 +17,7 @@ from corral.data.features import Features
 from corral.data.schema import Schema
 from corral.estimators.labels import classes_from_json, classes_to_json
 from corral.estimators.linear_inputs import linear_inputs
+from corral.estimators.ngrams import Vocabulary, apply_ngrams
 from corral.estimators.score_format import score_from_json, score_to_json
 from corral.models.heads import Classification, Regression, Task
 from corral.models.linear import LinearMembers, LinearOrigin
@@ -42,7 +43,11 @@ _LINEAR_KEYS = ("l1", "l2", "reads_text")
 
 @dataclass(frozen=True)
 class TableModel:
-    """All that ``fit`` learns. ``names``, ``classes`` and ``scores`` have one entry for each target."""
+    """All that ``fit`` learns. ``names``, ``classes`` and ``scores`` have one entry for each target.
+
+    Attributes:
+        vocabularies: Empty unless a linear member reads n-grams.
+    """
 
     schema: Schema
     encoder: Encoder
@@ -50,6 +55,7 @@ class TableModel:
     names: Sequence[str]
     classes: Sequence[np.ndarray | None]
     scores: Sequence[Score | None]
+    vocabularies: Sequence[Vocabulary] = ()
 
     @property
     def recipes(self) -> list[tuple[Recipe, float]]:
@@ -72,7 +78,8 @@ class TableModel:
         encoded = self.encoder.apply(features)
         if self.ensemble.linear is None:
             return self.ensemble.predict(encoded)
-        linear = linear_inputs(features, encoded.flags, encoded.codes, self.encoder.layout)
+        ngrams = [] if features.texts is None else apply_ngrams(features.texts, self.vocabularies)
+        linear = linear_inputs(features, encoded.flags, encoded.codes, self.encoder.layout, ngrams)
         return self.ensemble.predict(encoded, linear)
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -112,11 +119,17 @@ class TableModel:
             )
             tensors[f"team{index}.shares"] = population.ensemble_weights
             tensors |= population.network.state_dict(prefix=f"team{index}.network.")
-        settings = {"schema": self.schema.to_json(), "targets": targets, "teams": populations}
+        settings: dict[str, Any] = {"schema": self.schema.to_json(), "targets": targets, "teams": populations}
         if (linear := ensemble.linear) is not None:
             settings["linear"] = [dict(zip(_LINEAR_KEYS, each, strict=True)) for each in linear.origins]
             tensors["linear.weight"], tensors["linear.bias"] = linear.weight, linear.bias
             tensors["linear.shares"] = linear.ensemble_weights
+        if self.schema.text_names:
+            settings["ngrams"] = len(self.vocabularies)
+        for index, (hashes, idf) in enumerate(self.vocabularies):
+            tensors[f"ngrams{index}.hashes"], tensors[f"ngrams{index}.idf"] = map(
+                torch.from_numpy, (hashes, idf)
+            )
         return settings, tensors
 
     @classmethod
@@ -149,6 +162,10 @@ class TableModel:
             [target["name"] for target in targets],
             [target["classes"] and classes_from_json(target["classes"]) for target in targets],
             [target["score"] and score_from_json(target["score"]) for target in targets],
+            [
+                Vocabulary(tensors[f"ngrams{index}.hashes"].numpy(), tensors[f"ngrams{index}.idf"].numpy())
+                for index in range(settings.get("ngrams", 0))
+            ],
         )
 
 

@@ -4,6 +4,7 @@ Notes are saved with the model, so they quote no cell but class labels. Only a w
 """
 
 import inspect
+import itertools
 import re
 import warnings
 from collections import Counter, defaultdict
@@ -86,6 +87,7 @@ class InputCheck:
         self._examples: dict[str, tuple[int, str]] = {}
         self._doubts: dict[str, None] = {}
         self._present = np.zeros(len(schema.number_names) + len(schema.category_names), int)
+        self._with_text = set[str]()
         self._in_range = np.zeros(len(schema.number_names), int)
         for features in batches:
             self.add(features)
@@ -99,6 +101,8 @@ class InputCheck:
         for name, (row, text) in features.examples.items():
             self._examples.setdefault(name, (self._rows + row, text))
         self._rows += len(features)
+        if features.texts is not None:
+            self._with_text.update(itertools.compress(self._schema.text_names, (features.texts != "").any(0)))
         numbers, (low, high) = features.numbers, self._schema.scaling.scaled_range
         self._present += np.append(
             (~np.isnan(numbers)).sum(axis=0), (features.codes != MISSING_CODE).sum(axis=0)
@@ -125,7 +129,7 @@ class InputCheck:
         return [*messages, *self._doubts]
 
     def _blank(self) -> list[str]:
-        if self._present.all():
+        if self._present.all() and len(self._with_text) == len(self._schema.text_names):
             return []
         sources = [*self._schema.number_sources, *self._schema.category_names]
         filled = {name for name, count in zip(sources, self._present, strict=True) if count}
@@ -133,6 +137,7 @@ class InputCheck:
             column.name
             for column in self._schema.used_columns
             if column.name not in filled
+            and column.name not in self._with_text
             and column.name not in self._unreadable
             and column.missing_share**self._rows < 1e-4  # the chance of this in rows like the training rows
         ]

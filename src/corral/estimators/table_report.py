@@ -22,6 +22,7 @@ from corral.report import findings
 from corral.report.contents import Report
 from corral.report.feature_selection import sparse_inputs
 from corral.report.tables import FOLDS, TableReader, table_ablation
+from corral.report.wording import number, skill
 from corral.training.hardware import choose_device
 from corral.training.parallel import count_workers
 from corral.trials.types import TrialConfig
@@ -55,9 +56,7 @@ def table_report(
         f"{count:,} rows of {len(model.schema.used_columns):,} columns",
         getattr(estimator, "notes_", []),
     )
-    nothing = Report(
-        title, [], "", notes=[*notes, "No target varies, no input varies, or too few rows can be held out."]
-    )
+    nothing = Report(title, [], "", notes=[*_without_networks(model), *notes])
     portfolio = portfolio_for(
         estimator.effort, count, sum(len(task.constant_output()) for task in family.tasks), device
     )
@@ -96,9 +95,25 @@ def table_report(
             _describe_members(model),
             ablation.describe(whole),
             "The features come from a separate, smaller network, under the strongest L1 penalty that cost it "
-            "nothing measurable. The model itself may use any column.",
+            "nothing measurable. It reads no text. The model itself may use any column.",
         ],
     )
+
+
+def _without_networks(model: TableModel) -> list[str]:
+    """What there is to say where no network can be trained, as on text alone."""
+    if not model.linear_members:
+        return ["No model beat a constant prediction, and there is no network to examine."]
+    estimates = [
+        f"On new data, expect the {score.loss_name} for {name!r} to be {number(score.loss)} "
+        f"({number(score.interval[0])} to {number(score.interval[1])}), and the {score.skill_name} "
+        f"{skill(score.skill_name, score.skill)}. A constant predictor has {number(score.constant_loss)} and "
+        f"{skill(score.skill_name, score.constant_skill)}."
+        for name, score in zip(model.names, model.scores, strict=True)
+        if score is not None
+    ]
+    members = [f"{weight:.0%} of the ensemble is a {member}." for member, weight in model.linear_members]
+    return [*estimates, *members, "Only linear models read text, so there is no network to examine."]
 
 
 def _describe_members(model: TableModel) -> str:

@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 
 from corral.core import Recipe
 from corral.data.atomic import PathLike
 from corral.data.encoding import Encoded, Encoder
-from corral.data.features import Features
+from corral.data.features import FIRST_LEVEL_CODE, Features
 from corral.data.limits import check_memory
 from corral.data.schema import Schema
 from corral.ensembles.linear import LinearCandidate
@@ -18,7 +19,6 @@ from corral.ensembles.tables import Candidate, OutOfFold, candidates_of, select_
 from corral.errors import CorralError
 from corral.estimators.base import CorralEstimator, seed_from
 from corral.estimators.labels import TargetColumn
-from corral.estimators.linear_inputs import linear_inputs
 from corral.estimators.linear_training import linear_family, train_linear
 from corral.estimators.preparation import Rows, joined
 from corral.estimators.table_format import TableModel
@@ -103,8 +103,7 @@ def train_table(
         len(splits) * sum(map(family.memory, configs)), f"Training on {family.layout.numbers:,} numbers a row"
     )
 
-    flags, codes = family.inputs.flags.cpu().numpy(), family.inputs.codes.cpu().numpy()
-    linear = linear_family(family, linear_inputs(every_row.features, flags, codes, encoder.layout))
+    linear, vocabularies = linear_family(family, every_row.features, len(labelled.features))
     paths = (
         linear.configs(training_rows, recipe is not None) if len(out_of_fold.rows) and family.heads else []
     )
@@ -132,7 +131,8 @@ def train_table(
         if dependence is not None and trained[probe] and trained[-1]:
             warning = _flattery(dependence, (out_of_fold, trained[probe]), (runs[-1][1], trained[-1]))
     names, classes = [each.name for each in answers.targets], [each.classes for each in answers.targets]
-    model = TableModel(schema, encoder, predictor, names, classes, scores)
+    reads_text = predictor.linear is not None and any(each.reads_text for each in predictor.linear.origins)
+    model = TableModel(schema, encoder, predictor, names, classes, scores, vocabularies if reads_text else [])
     notes = _describe_unlabelled(estimator, model, int(answers.unlabelled.sum()), configs)
     return model, Remarks(notes, [] if warning is None else [warning])
 
@@ -155,9 +155,13 @@ def table_family(
 def structure_of(rows: Rows, folds: int, embargo: Any = None) -> RowStructure:
     """Folds are stratified by the first target."""
     features, answers, first = rows.features, rows.answers, rows.answers.targets[0]
+    codes = features.codes
+    if features.texts is not None:  # rows are copies only if their texts are the same too
+        texts = [FIRST_LEVEL_CODE + pd.factorize(column)[0] for column in features.texts.T]
+        codes = np.column_stack([codes, *texts])
     return row_structure(
         features.numbers,
-        features.codes,
+        codes,
         targets=first.values,
         classes=first.classes is not None,
         groups=answers.groups,

@@ -84,7 +84,7 @@ class CorralTableModel(CorralEstimator):
         """Fit the model. After Ctrl-C, it holds the best model so far as the interrupt goes on.
 
         Args:
-            X: A data frame or an array, as it comes.
+            X: A data frame or an array, as it comes, or a list of texts.
             y: One target, or a column for each. A missing value leaves that target out for that row.
                 Rows with no target at all are learned from as far as validation shows that they help.
             groups: Rows of one group are held out together.
@@ -111,7 +111,7 @@ class CorralTableModel(CorralEstimator):
         targets = [self._read_target(cells, spelling) for _, cells in target_frame(y, len(frame)).items()]
         answers = Answers(targets, read_weights(sample_weight, len(frame)), groups, times)
         unlabelled, sampling = int(answers.unlabelled.sum()), []
-        if not (keep := affordable_rows(answers, frame.shape[1], self.time_limit)).all():
+        if not (keep := affordable_rows(answers, frame, self.time_limit)).all():
             frame, answers = frame[keep], answers.where(keep)
             sampling.append(f"The time limit allowed a sample of {len(frame):,} of the {len(keep):,} rows.")
         written = [target.as_text() for target in answers.targets]
