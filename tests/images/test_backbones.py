@@ -92,14 +92,14 @@ def test_a_saved_model_is_whole_and_its_report_names_the_mistakes(tiny, tmp_path
     assert "private-7.png" in report.to_html()
 
 
-def test_a_network_that_joins_is_scored_on_every_fold_and_adds_its_logits(tiny, monkeypatch):
+def test_a_network_that_joins_is_scored_on_more_folds_and_adds_its_logits(tiny, monkeypatch):
     ensemble = image_ensemble.ImageEnsemble
     even = property(lambda self: Mixture(torch.tensor([0, 0.5, 0.5]), 2.0, self.pair.validation))
     monkeypatch.setattr(ensemble, "network_is_promising", True)
     monkeypatch.setattr(ensemble, "chosen", even)
     fitted = classifier(tiny, "default", recipe=corral.Recipe()).fit(*drawings(NAMES, 60))
     model = fitted.model_
-    assert (fitted.scores_["y"].rows, len(model.predictor.networks)) == (60, 6)
+    assert (fitted.scores_["y"].rows, len(model.predictor.networks)) == (36, 4)
     images = NEW[0][..., None]
     network = model.predictor(torch.from_numpy(next(model.pixels.batches(images))).movedim(-1, 1))
     expected = (network.log() + model.probe.logits(images, model.pixels)).softmax(1)

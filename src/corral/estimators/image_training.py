@@ -152,7 +152,7 @@ class ImageFit:
             raise
 
     def _ensemble(self, probes: Probes | None, search: _Search | None, bar: ProgressBar) -> ImageEnsemble:
-        """A network that shows promise beside the probes on one fold is trained on the others too."""
+        """A network that shows promise beside the probes on one fold is trained on others too."""
         if search is None:
             return ImageEnsemble(probes, None)
         ensemble = ImageEnsemble(probes, ScoredNetworks.of([search.trained], self.labels))

@@ -49,17 +49,23 @@ _CPU_BATCH = 64  # the maps of more images outgrow the caches
 
 
 class Size(NamedTuple):
-    """What an effort buys: ``length`` scales the epochs. Under a time limit, the limit decides instead."""
+    """What an effort buys. Under a time limit, the limit decides instead.
+
+    Attributes:
+        length: A factor on the epochs.
+        other_folds: On how many more folds a network is scored before it joins other models.
+    """
 
     width: float
     length: float
     rounds: int
+    other_folds: int
 
 
 SIZES: dict[Effort, Size] = {
-    "fast": Size(0.5, 0.3, 1),
-    "default": Size(1.0, 0.8, 1),
-    "high": Size(2.0, 2.0, 3),
+    "fast": Size(0.5, 0.3, 1, 0),
+    "default": Size(1.0, 0.8, 1, 2),
+    "high": Size(2.0, 2.0, 3, 4),
 }
 
 
@@ -131,9 +137,9 @@ class ImageProblem:
         return round(SIZES[effort].length * self.usual_steps)
 
     def other_folds(self, effort: Effort) -> Sequence[Split]:
-        """Those that a network is also scored on before it joins other models."""
         wanted = _ENOUGH_VALIDATION_ROWS // len(self.folds.scoring.validation)
-        return () if effort == "fast" else self.folds.racing[:wanted]
+        # The race began on the first folds, so the last have had least say in the recipe.
+        return self.folds.racing[::-1][: min(wanted, SIZES[effort].other_folds)]
 
     def expected_seconds(self, effort: Effort) -> tuple[float, float]:
         """For ``search_images`` without a time limit, and for ``train_other_folds``."""
