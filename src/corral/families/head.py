@@ -208,4 +208,4 @@ def _read(
         return None
     row, token = (features.y >= 0).nonzero(as_tuple=True)
     by_token = (each[row, token] for each in features[:3])
-    return _Features(*by_token, *take(features[3:], row))  # type: ignore[call-arg]
+    return _Features(*by_token, *take(features[3:], row))

@@ -82,7 +82,7 @@ class PretrainedFamily(ModuleFamily):
         return self.make_model
 
     @property
-    def draws_globally(self) -> bool:  # type: ignore[override]
+    def draws_globally(self) -> bool:
         """Trials then run in turn, each on every core, so that only one is in memory."""
         return True
 

@@ -121,6 +121,8 @@ class Found:
                 return f"{name}=corral.CrossEntropy(class_axis={value.class_axis})"
             if isinstance(value, str | int | float | _StoppedEarly):
                 return f"{name}={value!r}"
+            if name in ("prepare", "parameter_groups"):  # they hold weights, or a rate for each
+                return f'{name}=found.settings["{name}"]'
             public = isinstance(value, type | FunctionType) and value.__module__.startswith("corral.")
             return f"{name}=corral.{value.__name__}" if public else f"{name}={name}"
 

@@ -58,7 +58,8 @@ def plain_epochs(family: PretrainedFamily) -> int:
 
 def propose_for_pretrained(family: PretrainedFamily) -> Space:
     """In the order in which they are tried. Whether one that is not usual applies is found on its turn."""
-    x, notes = family.example.x, []
+    x = family.example.x
+    notes: list[str] = []
     ranges = []
     if family.profile.logit_layer is not None:  # calibration takes back the confidence that it costs
         ranges.append(Range(parts.LabelSmoothing(0.1), 0.03, 0.3))

@@ -64,7 +64,9 @@ def trial_row(study: PretrainedStudy, record: Record) -> dict[str, Any]:
 def _settings(study: PretrainedStudy, config: TrialConfig) -> dict[str, Any]:
     family, split = study.family, study.folds.every_row or study.folds.scoring
     settings = train_settings(family, config, config.steps)
-    settings["prepare"] = family.preparation(config, split.train)
+    prepare = family.preparation(config, split.train)
+    if prepare.head or prepare.frozen.parameters or prepare.frozen.layers:
+        settings["prepare"] = prepare
     if family.hastens_new_weights(config):
         settings["parameter_groups"] = family.parameter_groups(config)
     elif config.settings.layer_decay != 1:
@@ -95,10 +97,14 @@ def _describe(study: PretrainedStudy, best: Result) -> tuple[str, ...]:
     ]
     resumed = sum(record.outcome.trained.result.resumed for record in study.records)
     from_file = f", of which {resumed} came from the checkpoint" if resumed else ""
-    notes.append(f"The settings were chosen in {len(study.records)} trials{from_file}.")
+    compared = len(study.records) > 1
+    if compared:
+        notes.append(f"The settings were chosen in {len(study.records)} trials{from_file}.")
+    else:
+        notes.append("Only one trial ran, so no settings were compared.")
     kinds = {record.kind: record for record in study.records}
     for kind, name in (("probe", "the probe"), ("plain", "a plain fine-tune")):
-        if kind in kinds and kinds[kind].outcome is study.leader:
+        if compared and kind in kinds and kinds[kind].outcome is study.leader:
             notes.append(f"A control won: no trial clearly beat {name}.")
     if "plain" not in kinds:
         notes.append("There was no time to try a plain fine-tune.")

@@ -52,6 +52,7 @@ _TIMING_SHARE = 0.015
 _FEATURES_SHARE = 0.2
 _PENALTY_SHARE = 0.03
 _TRIAL_SHARE = 0.16
+_ADAPTER_TRIAL_SHARE = 0.11  # frozen blocks cannot make their trials cheaper, so these are shorter
 _GUARD_SHARE = 0.04
 _VALIDATION_SHARE = 0.05
 
@@ -73,8 +74,9 @@ def search_pretrained(
     if request.time_limit is None:
         bar.update(total=allowance.work)
         runner = replace(runner, on_steps=lambda _: bar.update(allowance.spent))
+    share = _TRIAL_SHARE if template.tunable else _ADAPTER_TRIAL_SHARE
     study = PretrainedStudy(
-        _size_trials(family, runner, allowance, folds, space, request, _TRIAL_SHARE),
+        _size_trials(family, runner, allowance, folds, space, request, share),
         folds,
         lambda record: request.announce(trial_row(study, record), progress, family.metric),
         warnings=request.warnings,
