@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from scipy import sparse
+
 from corral.data.features import Features
 from corral.ensembles.linear import LinearCandidate
 from corral.ensembles.tables import candidates_of
@@ -23,7 +25,7 @@ def linear_family(
 ) -> tuple[LinearFamily, list[Vocabulary]]:
     """For the networks' rows, of which only the first ``training_rows`` decide which n-grams are read."""
     vocabularies: list[Vocabulary] = []
-    blocks = []
+    blocks: list[sparse.csr_array] = []
     if features.texts is not None and networks.heads:
         most = min(_MOST_NGRAMS, _MOST_NGRAM_WEIGHTS // sum(head_sizes(networks.tasks)))
         vocabularies, blocks = fit_ngrams(features.texts, training_rows, most)
