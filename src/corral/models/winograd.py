@@ -1,4 +1,4 @@
-"""Layers for small maps that run about twice as fast as torch's on a CPU in float32.
+"""Layers for small maps that need fewer multiplications than torch's on a CPU in float32.
 
 A 3 × 3 convolution takes a quarter of the multiplications if each 4 × 4 tile of its output is a product
 at 6 × 6 points (Lavin and Gray, "Fast algorithms for convolutional neural networks", 2016). With the
