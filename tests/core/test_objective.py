@@ -128,7 +128,9 @@ def test_state_follows_the_model_but_never_narrows(whole):
     assert {values.dtype for values in objective.buffers()} == {torch.float32}
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 cannot draw from a Beta on the meta device")
+@pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="torch 2.11 cannot draw from a Beta on the meta device"
+)
 def test_no_part_reads_a_value_off_the_cpu():
     """The meta device holds no values, so it fails wherever an accelerator would have to synchronise."""
     for name in ("mlp", "cnn"):
