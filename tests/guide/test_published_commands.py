@@ -3,12 +3,15 @@
 import gc
 import re
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
+from transformers import BertConfig, BertForSequenceClassification
 
 import corral
 from tests.cli.conftest import corral_command  # noqa: F401
@@ -53,13 +56,34 @@ def test_commands_run(lines, request):
         assert outcome.status == 0, outcome.err
 
 
+def py_blocks(with_timm):
+    return [pytest.param(block, id=page) for page, block in blocks("py") if ("timm" in block) == with_timm]
+
+
+@pytest.mark.parametrize("block", py_blocks(with_timm=True))
+def test_timm_blocks_run(block):
+    pytest.importorskip("timm")
+    exec(block, given := {})
+    assert given["run"].model is given["model"]
+
+
+def model_and_inputs(block):
+    if "gradient_checkpointing_enable" in block:
+        config = BertConfig(
+            vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4
+        )
+        return BertForSequenceClassification(config), torch.randint(9, (2, 3))
+    return nn.Sequential(OrderedDict(blocks=nn.Sequential(nn.Linear(4, 2)))), torch.rand(2, 4)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-@pytest.mark.parametrize("block", [pytest.param(block, id=page) for page, block in blocks("py")])
+@pytest.mark.parametrize("block", py_blocks(with_timm=False))
 def test_distributed_blocks_run_in_a_group_of_one(block, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    model = nn.Linear(4, 2)
-    given = {"corral": corral, "nn": nn, "model": model, "recipe": corral.L2(0.1), "rank": 0}
-    given |= {"optimizer": torch.optim.SGD(model.parameters()), "x": torch.rand(2, 4), "y": torch.arange(2)}
+    model, x = model_and_inputs(block)
+    given = {"corral": corral, "torch": torch, "nn": nn, "fully_shard": fully_shard, "rank": 0}
+    given |= {"model": model, "recipe": corral.LabelSmoothing(0.1), "x": x, "y": torch.arange(2)}
+    given |= {"optimizer": torch.optim.SGD(model.parameters())}
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
         exec(block, given)
@@ -68,4 +92,4 @@ def test_distributed_blocks_run_in_a_group_of_one(block, monkeypatch):
         given.clear()
         gc.collect()
         distributed.destroy_process_group()
-    assert model.weight.grad is not None
+    assert all(weight.grad is not None for weight in model.parameters())

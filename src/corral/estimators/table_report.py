@@ -50,7 +50,7 @@ def table_report(
     rows = rows_like(model.schema, model.names, model.classes, X, y, sample_weight)
     rows = rows._replace(answers=rows.answers._replace(groups=groups, times=times)).usable()
     family, count = table_family(model.encoder, model.ensemble.tasks, rows, device), len(rows.features)
-    structure = structure_of(rows, FOLDS, embargo)
+    structure = structure_of(model.schema, rows, FOLDS, embargo)
     splits = splits_of(structure, FOLDS, FOLDS, seed)
     title, notes = (
         f"{count:,} rows of {len(model.schema.used_columns):,} columns",

@@ -87,10 +87,10 @@ def train_table(
 
     folds = PORTFOLIOS[estimator.effort].members
     if valid is None:
-        structure = structure_of(labelled, folds, embargo)
+        structure = structure_of(schema, labelled, folds, embargo)
         splits = splits_of(structure, folds, portfolio.members, seed)
     else:
-        structure, splits = _by_validation_set(labelled, every_row, portfolio.members, embargo)
+        structure, splits = _by_validation_set(schema, labelled, every_row, portfolio.members, embargo)
     predicting = list(range(len(splits)))
     if structure.times is not None:  # the networks that saw only the past are too stale to predict
         predicting = list(range(len(splits), len(splits) + max(portfolio.members // 2, 1)))
@@ -152,13 +152,15 @@ def table_family(
     return TableFamily(encode(rows.features), encoder.layout, tasks, values, weights, extra)
 
 
-def structure_of(rows: Rows, folds: int, embargo: Any = None) -> RowStructure:
+def structure_of(schema: Schema, rows: Rows, folds: int, embargo: Any = None) -> RowStructure:
     """Folds are stratified by the first target."""
     features, answers, first = rows.features, rows.answers, rows.answers.targets[0]
     codes = features.codes
     if features.texts is not None:  # rows are copies only if their texts are the same too
         texts = [FIRST_LEVEL_CODE + pd.factorize(column)[0] for column in features.texts.T]
-        codes = np.column_stack([codes, *texts])
+        # Counted twice, a category that is also read as text would make chance agreements look like copies.
+        other_codes = [name not in schema.text_names for name in schema.category_names]
+        codes = np.column_stack([codes[:, np.array(other_codes, bool)], *texts])
     return row_structure(
         features.numbers,
         codes,
@@ -183,12 +185,12 @@ def _count_folds(rows: int, fewest: int) -> int:
 
 
 def _by_validation_set(
-    training: Rows, every_row: Rows, members: int, embargo: Any
+    schema: Schema, training: Rows, every_row: Rows, members: int, embargo: Any
 ) -> tuple[RowStructure, list[Split]]:
     boundary, rows = len(training.features), len(every_row.features)
     if boundary == rows:
         raise CorralError("The validation set needs a row with a target, but it has none. Leave it out.")
-    return structure_of(every_row, members, embargo), [
+    return structure_of(schema, every_row, members, embargo), [
         Split(np.arange(boundary), np.arange(boundary, rows))
     ] * members
 

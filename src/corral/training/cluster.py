@@ -1,5 +1,6 @@
 """Reaching other processes and machines, through whichever backend joblib has been given."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,12 @@ class Shared(Generic[Value]):
         with backend.retrieval_context():  # or a worker that waits here could block its own task
             _copy_to_workers(client, self._future, jobs)
         return self._future
+
+
+def fetched(value: Any) -> Any:
+    """With one core left in a cluster, joblib runs jobs in this process, where a future is still one."""
+    distributed = sys.modules.get("distributed")
+    return value.result() if distributed is not None and isinstance(value, distributed.Future) else value
 
 
 def _copy_to_workers(client: Any, data: Any, count: int) -> None:

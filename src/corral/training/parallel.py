@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from corral.training.cluster import Shared, remote_backend
+from corral.training.cluster import Shared, fetched, remote_backend
 
 Value = TypeVar("Value")
 Result = TypeVar("Result")
@@ -69,7 +69,7 @@ def spread(
 
 
 def _run_there(index: int, job: Callable[[Value], Result], value: Value) -> tuple[int, Result]:
-    return index, _on_own_threads(partial(job, value), 1)
+    return index, _on_own_threads(partial(job, fetched(value)), 1)
 
 
 @contextmanager

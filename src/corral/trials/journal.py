@@ -7,6 +7,7 @@ import base64
 import hashlib
 import json
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -64,11 +65,24 @@ class Journal:
     def _append(self, key: str, value: Any) -> None:
         if self.path is None:
             return
+        try:
+            self._write(self.path, json.dumps([key, value]).encode())
+        except OSError as error:
+            # The work matters more than its checkpoint, and the model will need the space.
+            with suppress(OSError):
+                self.path.unlink()
+            warnings.warn(
+                f"Cannot write the checkpoint {str(self.path)!r}: {error}. The work goes on without it.",
+                CorralWarning,
+                stacklevel=2,
+            )
+            self.path = None
+
+    def _write(self, path: Path, entry: bytes) -> None:
         if not self._intact_bytes:
-            with replacing_file(self.path) as draft:
+            with replacing_file(path) as draft:
                 self._intact_bytes = draft.write_bytes(self._header)
-        entry = json.dumps([key, value]).encode()
-        with self.path.open("r+b") as file:
+        with path.open("r+b") as file:
             file.truncate(file.seek(self._intact_bytes))
             self._intact_bytes += file.write(_sealed(entry))
 
